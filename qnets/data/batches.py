@@ -1,0 +1,100 @@
+"""Data sets held as tensors, and batched by slicing."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qnets.data.augment import Augment
+
+
+class Batches:
+    """(x, y) batches from arrays or tensors in memory. It can be iterated again and again.
+
+    Args:
+        x: Inputs (N, ...), served as float32. Images of dtype uint8 are kept as bytes and served in [0, 1].
+        y: Labels: indices (N,) or one-hot rows (N, classes).
+        batch_size: Rows in a batch; the last may have fewer.
+        shuffle: Whether each pass draws a new order from torch's random generator.
+        classes: The class names, by label.
+    """
+
+    def __init__(
+        self, x: Any, y: Any, batch_size: int = 256, *, shuffle: bool = False, classes: Sequence[str] | None = None
+    ) -> None:
+        x, y = _as_tensor(x), _as_tensor(y)
+        if not x.ndim or not y.ndim or len(x) != len(y):
+            raise ValueError(f"expected one label for each row, got shapes {tuple(x.shape)} and {tuple(y.shape)}")
+        if not (isinstance(batch_size, int) and batch_size > 0):
+            raise ValueError(f"batch_size must be a positive whole number, got {batch_size!r}")
+        self.x = x if x.dtype == torch.uint8 and x.ndim > 2 else x.float()
+        self.y, self.batch_size, self.shuffle, self.classes = y, batch_size, shuffle, classes
+        self.augment: Augment | None = None
+        self.epoch = 0
+
+    @property
+    def rows(self) -> int:
+        """The number of examples."""
+        return len(self.x)
+
+    def __len__(self) -> int:
+        return math.ceil(self.rows / self.batch_size)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        epoch, self.epoch = self.epoch, self.epoch + 1
+        order = (torch.randperm if self.shuffle else torch.arange)(self.rows).to(self.x.device)
+        for start in range(0, self.rows, self.batch_size):
+            rows = order[start : start + self.batch_size]
+            x = self.x.index_select(0, rows)
+            if self.augment:
+                x = self.augment(x, rows, epoch)
+            yield x.float().div_(255) if x.dtype == torch.uint8 else x, self.y.index_select(0, rows)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Numbers the next pass, on which the alternating flips depend."""
+        self.epoch = epoch
+
+    def augmented(self, *, flip: bool = True, shift: int = 2) -> Self:
+        """The same images, mirrored left to right in every other pass and moved by up to `shift` pixels."""
+        if self.x.ndim != 4 or not 0 <= shift < min(self.x.shape[2:]):
+            raise ValueError(f"expected images (N, C, H, W) larger than {shift=}, got {tuple(self.x.shape)}")
+        return self._with(augment=Augment(flip, shift))
+
+    def split(self, share: float = 0.2, *, seed: int = 0) -> tuple[Self, Self]:
+        """(train, validation): a seeded random `share` of the rows is held out, unshuffled and unaugmented."""
+        held = round(share * self.rows)
+        if not 0 < held < self.rows:
+            raise ValueError(f"a share of {share} of {self.rows} rows leaves one side empty")
+        order = torch.randperm(self.rows, generator=torch.Generator().manual_seed(seed))
+        return self._rows(order[held:]), self._rows(order[:held]).sample()
+
+    def sample(self, rows: int | None = None) -> Self:
+        """A fixed random choice of at most `rows` rows, or all of them, unshuffled and unaugmented."""
+        plain = self._with(shuffle=False, augment=None)
+        if rows is None or rows >= self.rows:
+            return plain
+        return plain._rows(torch.randperm(self.rows, generator=torch.Generator().manual_seed(0))[:rows])
+
+    def to(self, device: torch.device | str) -> Self:
+        """The same data, held on a device."""
+        return self._with(x=self.x.to(device), y=self.y.to(device))
+
+    def _rows(self, rows: Tensor) -> Self:
+        return self._with(x=self.x[rows], y=self.y[rows])
+
+    def _with(self, **changes: Any) -> Self:
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    def __repr__(self) -> str:
+        return f"Batches({self.rows} rows of {tuple(self.x.shape[1:])}, batch_size={self.batch_size})"
+
+
+def _as_tensor(values: Any) -> Tensor:
+    # The copy lets in arrays that torch cannot share: read-only ones, and those with negative strides.
+    return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))

@@ -1,0 +1,56 @@
+"""Users' own images, sorted into a folder for each class."""
+
+from pathlib import Path
+
+import numpy as np
+
+from qnets.data.batches import Batches
+from qnets.files import StrPath
+from qnets.readers import image_paths, read_images, visible
+
+
+def image_folder(
+    root: StrPath, *, batch_size: int = 256, size: int | tuple[int, int] | None = None, seed: int = 0
+) -> tuple[Batches, Batches]:
+    """(train, test) from root/train/CLASS/ and root/test/CLASS/ (or val/), or from root/CLASS/ with 20% held out.
+
+    Labels follow the sorted names of the training classes. Images come channels first in [0, 1]: with one
+    channel if all are grey, else three.
+
+    Args:
+        root: The folder.
+        batch_size: Rows in a batch.
+        size: Resizes each image to this side, or (height, width). Without it all must have one size.
+        seed: Chooses the held-out rows, when there is no test folder.
+    """
+    root = Path(root).expanduser()
+    parts = {folder.name.lower(): folder for folder in _subfolders(root)}
+    train_root = parts.get("train", root)
+    held_out = [parts[name] for name in ("test", "val", "valid", "validation") if name in parts and "train" in parts]
+    classes = [folder.name for folder in _subfolders(train_root)]
+    (train_paths, train_labels), *rest = [_labelled(folder, classes) for folder in [train_root, *held_out[:1]]]
+    test_paths, test_labels = rest[0] if rest else ([], [])
+
+    images = read_images(train_paths + test_paths, (size, size) if isinstance(size, int) else size)
+    train = Batches(images[: len(train_paths)], np.array(train_labels), batch_size, shuffle=True, classes=classes)
+    if not rest:
+        return train.split(0.2, seed=seed)
+    return train, Batches(images[len(train_paths) :], np.array(test_labels), batch_size, classes=classes)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and visible(path.name))
+
+
+def _labelled(root: Path, classes: list[str]) -> tuple[list[Path], list[int]]:
+    paths: list[Path] = []
+    labels: list[int] = []
+    for folder in _subfolders(root):
+        if folder.name not in classes:
+            raise ValueError(f"{folder} is not among the training classes, which are {classes}")
+        found = image_paths(folder)
+        paths += found
+        labels += [classes.index(folder.name)] * len(found)
+    if not paths:
+        raise ValueError(f"found no images in {root}; expected a subfolder for each class, as in cat/1.png")
+    return paths, labels

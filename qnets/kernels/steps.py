@@ -1,0 +1,120 @@
+"""A step: one operation on values that are stored channels-last, as floats or as bits.
+
+A value is a matrix with a row for each position of each image. Windows are tables of the positions that they read, so
+that one loop serves dense layers, and convolutions and pools of any rank, stride, dilation and padding.
+"""
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum, auto
+from typing import Any
+
+import numpy as np
+
+
+class Kind(IntEnum):
+    BIT_PRODUCT = auto()
+    MASKED_PRODUCT = auto()
+    FLOAT_PRODUCT = auto()
+    PACK = auto()
+    LEVELS = auto()
+    MAX_POOL = auto()
+    WEIGHTED_POOL = auto()
+    COPY = auto()
+    SHUFFLE = auto()
+    ADD = auto()
+    AFFINE = auto()
+    PRELU = auto()
+    CLIP = auto()
+    TANH = auto()
+    SIGMOID = auto()
+    SILU = auto()
+    GELU = auto()
+    SOFTMAX = auto()
+    LOG_SOFTMAX = auto()
+
+
+_INTEGERS = {
+    "kind": "a Kind",
+    "source": "where the value read begins in the arena",
+    "other": "the same for an addition's second value",
+    "target": "the same for the value written",
+    "source_stride": "bytes in a row of the source",
+    "target_stride": "bytes in a row of the target",
+    "source_positions": "rows of the source in one image",
+    "positions": "rows of the target in one image",
+    "channels": "channels written",
+    "window": "address of int32 [position][pooled][tap]: the position read, or −1 for padding",
+    "taps": "positions in a window",
+    "tap_bytes": "bytes read at each",
+    "pooled": "windows whose maximum makes one row of the target",
+    "padding": "address of the row that padding reads",
+    "weights": "address of the weights, or of a pointwise step's factors",
+    "weight_planes": "passes over a patch, each with its own weight bits",
+    "block_bytes": "bytes of weights for one block of channels",
+    "steps": "steps of a tile in one pass",
+    "patch_stride": "bytes between gathered patches",
+    "chunk": "rows of the target that are worked on at once",
+    "offsets": "address of float32 [border][channel], from which the sums start; or of a pointwise step's terms",
+    "borders": "address of int32 [position][pooled]: the byte offset of its row of `offsets`",
+    "thresholds": "address of float32 [plane][channel]",
+    "falling": "address of the bits that invert a channel's comparisons",
+    "planes": "thresholds for each channel; 0 if a product writes floats",
+}
+STEP = np.dtype([*((name, np.int64) for name in _INTEGERS), ("gain", np.float32), ("divisor", np.float32)])
+
+
+def make_step(fields: dict[str, Any], keep: list[np.ndarray]) -> np.ndarray:
+    """One STEP record. Arrays become the addresses of aligned copies, which `keep` must hold while it is in use."""
+    values = []
+    for name in STEP.names or ():
+        value = fields.get(name, 0)
+        if isinstance(value, np.ndarray):
+            keep.append(value := aligned_copy(value))
+            value = value.ctypes.data
+        values.append(value)
+    return np.array([tuple(values)], STEP)
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    """A copy that begins on a cache line and is followed by zeros, which whole-vector loads may run into."""
+    raw = np.zeros(array.nbytes + 192, np.uint8)
+    start = -raw.ctypes.data % 64
+    copy = raw[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
+
+
+def bit_bytes(channels: int) -> int:
+    """Bytes in one plane of a row of bits."""
+    return round_up(channels, 16) // 8
+
+
+def window_table(
+    size: Sequence[int],
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+) -> np.ndarray:
+    """int32 (*output size, taps): the flat position that each tap of each window reads, or −1 in the padding."""
+    table = np.zeros((), np.int32)
+    for length, taps, step, gap, (before, after) in zip(size, kernel, stride, dilation, padding, strict=True):
+        starts = np.arange(-before, length + after - gap * (taps - 1), step)
+        along = starts[:, None] + gap * np.arange(taps)
+        along = np.where((along >= 0) & (along < length), along, -1).astype(np.int32)
+        earlier = table[..., None, None]
+        table = np.where((earlier < 0) | (along < 0), -1, earlier * length + along)
+    table = table.transpose(*range(0, table.ndim, 2), *range(1, table.ndim, 2))
+    return table.reshape(*table.shape[: len(size)], math.prod(kernel))
+
+
+def pooled_table(table: np.ndarray, pool: Sequence[int]) -> np.ndarray:
+    """A window table as (*pooled size, windows, taps), without the windows that a pool of this size leaves out."""
+    ones = [1] * len(pool)
+    members = window_table(table.shape[:-1], pool, pool, ones, [(0, 0)] * len(pool))
+    return table.reshape(-1, table.shape[-1])[members]

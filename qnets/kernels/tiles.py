@@ -1,0 +1,163 @@
+"""Register tiles: a few rows times a block of output channels, added into a scratch matrix of float sums.
+
+Lanes are output channels, so nothing is summed across a vector. All tiles take the same arguments:
+(patches, bytes between rows, weights, steps, sums, gain), and compute sums[row, channel] += gain·total.
+`arrange_bits` and `arrange_floats` lay weights out in the order in which a tile reads them.
+"""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from qnets.kernels.jit import F32, I8, I16, I32, Value, Variable, primitive, repeat, vector_of
+from qnets.kernels.target import TARGET
+from qnets.kernels.vectors import FLOATS, LANES, embedded
+
+BY_TABLE = TARGET.counter == "table"
+WIDTH = TARGET.vector_bytes
+BIT_ROWS, BIT_VECTORS = TARGET.bit_tile
+BIT_BLOCK = BIT_VECTORS * (WIDTH if BY_TABLE else WIDTH // 4)
+STEP_BITS = 12 if BY_TABLE else 32
+FLOAT_ROWS, FLOAT_BLOCK = TARGET.float_tile[0], TARGET.float_tile[1] * LANES
+SUMS_STRIDE = 4 * max(BIT_BLOCK, FLOAT_BLOCK)
+
+# Entry [a, b][w] holds popcount(a ^ w) in its low half and popcount(b ^ w) in its high half, for nibbles a, b and w.
+_b, _a, _w = np.indices((16, 16, 16))
+_PAIR_TABLES = (np.bitwise_count(_a ^ _w) + 16 * np.bitwise_count(_b ^ _w)).astype(np.uint8).tobytes()
+
+
+def _add_into(address: Value, totals: Value, gain: Value) -> None:
+    kind = vector_of(F32, totals.kind.count)
+    floats = totals if totals.kind == kind else totals.emit("sitofp", totals, kind)
+    address.store(floats.call("llvm.fmuladd.{}", gain.splat(kind.count), address.load(kind)))
+
+
+def _zeros(anchor: Value, kind: Any, *shape: int) -> dict[tuple[int, ...], Variable]:
+    return {index: Variable(anchor.constant(kind, 0)) for index in np.ndindex(shape)}
+
+
+def _run_length(steps: Value, start: Value, most: int) -> Value:
+    return (steps - start).call("llvm.smin.{}", steps.constant(steps.kind, most))
+
+
+@primitive()
+def float_tile(patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value) -> None:
+    """The total is Σ patch·weight, and a step is one float."""
+    totals = _zeros(steps, FLOATS, *TARGET.float_tile)
+    for step in repeat(steps):
+        for (row, column), total in totals.items():
+            x = (patches + stride * row + step * 4).load(F32).splat(LANES)
+            w = (weights + (step * FLOAT_BLOCK + column * LANES) * 4).load(FLOATS)
+            total.value = x.call("llvm.fmuladd.{}", w, total.value)
+    for (row, column), total in totals.items():
+        _add_into(sums + row * SUMS_STRIDE + column * LANES * 4, total.value, gain)
+
+
+def _popcount_tile(masked: bool) -> Any:
+    """The total is Σ popcount(patch ^ sign), or Σ popcount((patch ^ sign) & mask), and a step is 32 bits."""
+    words = vector_of(I32, WIDTH // 4)
+    counted = I8 if TARGET.counter == "bytes" else I32
+    run = 31 if counted == I8 else 2**20  # steps before a count could overflow
+
+    def tile(patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value) -> None:
+        for start in repeat(steps, run):
+            counts = _zeros(steps, vector_of(counted, 8 * WIDTH // counted.width), BIT_ROWS, BIT_VECTORS)
+            for index in repeat(_run_length(steps, start, run)):
+                step = start + index
+                for (row, column), count in counts.items():
+                    at = weights + (step * ((1 + masked) * BIT_VECTORS) + column) * WIDTH
+                    differing = (patches + stride * row + step * 4).load(I32).splat(words.count) ^ at.load(words)
+                    if masked:
+                        differing &= (at + BIT_VECTORS * WIDTH).load(words)
+                    count.value += differing.view(counted).call("llvm.ctpop.{}")
+            for (row, column), count in counts.items():
+                total = count.value if counted == I32 else _pair_sums(_pair_sums(count.value, I16), I32)
+                _add_into(sums + row * SUMS_STRIDE + column * WIDTH, total, gain)
+
+    return primitive()(tile)
+
+
+def _pair_sums(lanes: Value, wider: Any) -> Value:
+    """Adds neighbouring lanes into ones of twice the width: one instruction on NEON."""
+    count = lanes.kind.count
+    even, odd = (lanes.shuffle(lanes, list(range(k, count, 2))).widen(vector_of(wider, count // 2)) for k in (0, 1))
+    return even + odd
+
+
+@primitive()
+def pair_up(first: Value, second: Value, count: Value, target: Value) -> None:
+    """For `_table_tile`: turns `count` bytes of two patches into a 16-bit offset into the tables for each nibble."""
+    for at in repeat(count, 16):
+        a, b = (first + at).load(vector_of(I8, 16)), (second + at).load(vector_of(I8, 16))
+        low, high = (a & 15) | (b << 4), (a >> 4) | (b & 0xF0)
+        pairs = low.shuffle(high, [lane + half for lane in range(16) for half in (0, 16)])
+        (target + at * 4).store(pairs.widen(vector_of(I16, 32)) << 4)
+
+
+@primitive()
+def _table_tile(patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value) -> None:
+    """The total is Σ popcount(patch ^ sign) on AVX2, which has no popcount. A step is three nibbles.
+
+    A nibble of each of two rows picks a table, and one byte shuffle looks up 32 channels' weight nibbles in it.
+    Three such results fit in a byte's halves, so 768 products take eight instructions.
+    """
+    tables, octets, pairs = embedded(steps, "pair_tables", _PAIR_TABLES), vector_of(I8, 32), BIT_ROWS // 2
+    run = 21  # steps before a count of up to 12 a step could overflow a byte
+    wide = _zeros(steps, vector_of(I16, 16), BIT_ROWS, BIT_VECTORS, 2)
+    for start in repeat(steps, run):
+        plain, shifted = (_zeros(steps, octets, pairs, BIT_VECTORS) for _ in range(2))
+        for index in repeat(_run_length(steps, start, run)):
+            found: dict[tuple[int, ...], Value] = {}
+            for part, pair, column in product(range(3), range(pairs), range(BIT_VECTORS)):
+                nibble = (start + index) * 3 + part
+                offset = (patches + stride * (2 * pair) + nibble * 2).load(I16).widen(steps.kind)
+                table = (tables + offset).load(vector_of(I8, 16))
+                signs = (weights + (nibble * BIT_VECTORS + column) * WIDTH).load(octets)
+                counts = table.shuffle(table, list(range(16)) * 2).call("llvm.x86.avx2.pshuf.b", signs)
+                found[pair, column] = found[pair, column] + counts if part else counts
+            for key, counts in found.items():
+                plain[key].value += counts
+                shifted[key].value += (counts.view(I16) >> 4).view(I8)
+        for pair, column in plain:
+            # Neither sum was masked, so each holds, modulo 256, sixteen times a neighbour's count: take that out.
+            both = plain[pair, column].value
+            second = shifted[pair, column].value - ((both.view(I16) >> 4) & 0xF0).view(I8)
+            for row, counts in enumerate((both - (second << 4), second), 2 * pair):
+                wide[row, column, 0].value += counts.view(I16) & 0xFF
+                wide[row, column, 1].value += counts.view(I16) >> 8
+    for (row, column, odd), total in wide.items():
+        for upper, counts32 in enumerate((total.value.view(I32) & 0xFFFF, total.value.view(I32) >> 16)):
+            _add_into(sums + row * SUMS_STRIDE + (4 * column + 2 * upper + odd) * 32, counts32, gain)
+
+
+bit_tile = _table_tile if BY_TABLE else _popcount_tile(masked=False)
+masked_tile = _popcount_tile(masked=True)
+
+
+def padded(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """Zero-pads the last two axes to multiples of (rows, columns)."""
+    *outer, height, width = matrix.shape
+    if not (height % rows or width % columns):
+        return matrix
+    larger = np.zeros((*outer, height + -height % rows, width + -width % columns), matrix.dtype)
+    larger[..., :height, :width] = matrix
+    return larger
+
+
+def arrange_floats(weights: np.ndarray) -> np.ndarray:
+    """(channels, depth) → (block, step, channel)"""
+    return padded(weights, FLOAT_BLOCK, 1).reshape(-1, FLOAT_BLOCK, weights.shape[1]).transpose(0, 2, 1)
+
+
+def arrange_bits(planes: np.ndarray, masked: bool) -> np.ndarray:
+    """Packed bits (plane, channels, bytes) → (block, plane, step, ...); or, masked, (block, step, plane, ...)."""
+    if not BY_TABLE:
+        words = np.ascontiguousarray(padded(planes, BIT_BLOCK, 4)).view(np.uint32)
+        words = words.reshape(len(planes), -1, BIT_BLOCK, words.shape[-1])
+        return words.transpose(1, 3, 0, 2) if masked else words.transpose(1, 0, 3, 2)
+    planes = padded(planes, BIT_BLOCK, 3)
+    # Byte b of 32-bit lane i is channel 8b + i, so that widening by masks and shifts leaves channels in order.
+    octets = planes.reshape(len(planes), -1, BIT_VECTORS, 4, 8, planes.shape[-1]).transpose(1, 0, 5, 2, 4, 3).copy()
+    octets = octets.reshape(*octets.shape[:3], BIT_BLOCK)
+    return np.stack([octets & 15, octets >> 4], axis=3)

@@ -1,0 +1,151 @@
+"""What dense and convolutional layers share: their options, and everything around the product."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qnets.layers.pointwise import BATCHNORMS, Function
+from qnets.layers.sparsity import L0Gate
+from qnets.quantizers import Identity, Quantizer, Sign, Ternary
+from qnets.quantizers.base import along
+from qnets.quantizers.clipping import Bounds, checked_bounds, keep_clipped
+
+Activation = Callable[[Tensor], Tensor] | None
+Init = Callable[[Tensor], Any] | None
+
+# Defaults for signatures. Layers copy them, so that changing one layer's estimator changes no other's.
+TERNARY, IDENTITY, SIGN = Ternary(), Identity(), Sign()
+_NO_POOL = nn.Identity()
+
+
+class QuantLayer(nn.Module):
+    """input_quantizer → product → scale, bias → pool → norm → activation → output_quantizer
+
+    The options are described at `QuantDense`. A subclass writes `product`.
+    """
+
+    def __init__(
+        self,
+        weight_shape: tuple[int, ...],
+        activation: Activation,
+        *,
+        weight_quantizer: Quantizer | None,
+        input_quantizer: Quantizer | None,
+        output_quantizer: Quantizer | None,
+        weight_sparsifier: L0Gate | None,
+        pool: nn.Module,
+        batchnorm: bool | nn.Module,
+        bias: bool,
+        weight_lims: Bounds | None,
+        init: Init,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        channels, dims = weight_shape[0], len(weight_shape) - 2
+        self.weight_lims = None if weight_lims is None else checked_bounds(weight_lims)
+        self.weight = nn.Parameter(torch.empty(weight_shape, device=device, dtype=dtype))
+        self.bias = nn.Parameter(self.weight.new_zeros(channels)) if bias else None
+        if self.weight_lims:
+            keep_clipped(self, "weight", self.weight_lims)
+        self.init = init
+
+        self.input_quantizer = _as_quantizer(input_quantizer, "input_quantizer")
+        self.weight_quantizer = _as_quantizer(weight_quantizer, "weight_quantizer")
+        self._init_weight()
+        self.weight_quantizer = self.weight_quantizer.for_weight(self.weight)
+        self.weight_sparsifier = weight_sparsifier and weight_sparsifier.for_weight(self.weight)
+        self.pool = pool
+        if not isinstance(batchnorm, nn.Module):
+            batchnorm = BATCHNORMS[dims](channels, device=device, dtype=dtype) if batchnorm else nn.Identity()
+        self.norm = batchnorm
+        self.activation = _as_module(activation)
+        self.output_quantizer = _as_quantizer(output_quantizer, "output_quantizer")
+        _refuse_constant_output(self.activation, self.output_quantizer, (channels, *[1] * dims))
+
+    @torch.no_grad()
+    def _init_weight(self) -> None:
+        if self.init:
+            self.weight.copy_(filled if isinstance(filled := self.init(self.weight), Tensor) else self.weight)
+        else:
+            glorot = math.sqrt(6 / (self.weight[0].numel() + self.weight[:, 0].numel()))
+            bound = max(glorot, self.weight_quantizer.init_bound)
+            self.weight.uniform_(-bound, bound)
+        if self.weight_lims:
+            self.weight.clamp_(*self.weight_lims)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws new weights and zeroes the bias. As in torch, child modules have resets of their own."""
+        self._init_weight()
+        self.weight_quantizer.load_state_dict(self.weight_quantizer.for_weight(self.weight).state_dict())
+        if self.bias is not None:
+            self.bias.zero_()
+
+    def factored_weight(self) -> tuple[Tensor, Tensor | None]:
+        """The weights that enter the product, and the scale (out,) that follows it, if there is one."""
+        values, scale = self.weight_quantizer.factor(self.weight)
+        return self.weight_sparsifier(values) if self.weight_sparsifier else values, scale
+
+    def quantized_weight(self) -> Tensor:
+        """The weights that the layer applies, scale included, in the shape of `weight`."""
+        values, scale = self.factored_weight()
+        return values if scale is None else values * along(scale, values, 0)
+
+    def product(self, x: Tensor, weight: Tensor, pool: nn.Module) -> Tensor:
+        """The weighted sums (N, out, ...), pooled."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, (weight, scale) = self.input_quantizer(x), self.factored_weight()
+        if scale is None and self.bias is None:
+            y = self.product(x, weight, self.pool)  # as one operation, which can skip what the pool drops
+        else:
+            y = self.product(x, weight, _NO_POOL)
+            y = y if scale is None else y * along(scale, y, 1)
+            y = self.pool(y if self.bias is None else y + along(self.bias, y, 1))
+        return self.output_quantizer(self.activation(self.norm(y)))
+
+    def extra_repr(self) -> str:
+        return f"bias={self.bias is not None}, weight_lims={self.weight_lims}"
+
+
+def check_sizes(**sizes: Any) -> None:
+    """Refuses sizes that are not positive whole numbers, by name."""
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
+            raise ValueError(f"{name} must be a positive whole number, got {size!r}")
+
+
+def _as_quantizer(quantizer: Quantizer | None, role: str) -> Quantizer:
+    if quantizer is None or isinstance(quantizer, nn.Identity):
+        return Identity()
+    if not isinstance(quantizer, Quantizer):
+        raise TypeError(f"{role} must be a quantizer instance such as Sign(), or None, got {quantizer!r}")
+    return copy.deepcopy(quantizer) if quantizer in (TERNARY, IDENTITY, SIGN) else quantizer
+
+
+def _as_module(activation: Activation) -> nn.Module:
+    if activation is None:
+        return nn.Identity()
+    if isinstance(activation, type) or not callable(activation):
+        raise TypeError(f"activation must be a module such as nn.Hardtanh(), or a function, got {activation!r}")
+    return activation if isinstance(activation, nn.Module) else Function(activation)
+
+
+def _refuse_constant_output(activation: nn.Module, quantizer: Quantizer, shape: tuple[int, ...]) -> None:
+    """A sign behind a ReLU or a sigmoid is +1 everywhere, and such a layer would fail silently."""
+    can_adapt = activation.state_dict() or quantizer.state_dict()
+    if can_adapt or isinstance(activation, nn.Identity) or not quantizer.levels:
+        return
+    probe = torch.linspace(-64, 64, 129, device="cpu").reshape(-1, *[1] * len(shape)).repeat(1, *shape)
+    outputs = quantizer.quantize(activation(probe)).unique()
+    if len(outputs) == 1:
+        raise ValueError(
+            f"{type(quantizer).__name__} after {activation} is {outputs.item():+g} for every input; use "
+            "output_quantizer=Heaviside() for 0/1 outputs, output_quantizer=None for floats, or no activation"
+        )

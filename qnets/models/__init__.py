@@ -1,0 +1,1 @@
+from qnets.models.networks import *

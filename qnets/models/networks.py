@@ -1,0 +1,82 @@
+"""Ready networks. Each builder makes the quantized network, or with `quantized=False` its float twin.
+
+All take images in [0, 1], channels first, and return logits.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from qnets.layers import Normalize, QuantConv, QuantDense, unscaled_batchnorm
+from qnets.quantizers import Binarize, Sign, Ternary
+
+FLOAT: dict[str, Any] = {"weight_quantizer": None, "output_quantizer": None, "weight_lims": None}
+
+
+def mlp(quantized: bool = True, *, inputs: int = 784, hidden: int = 256, classes: int = 10, sign_logits: bool = False) -> nn.Sequential:
+    """QuantizedNetworks.jl's MNIST network: binarized pixels, ternary weights and a sign between the two layers.
+
+    The published one has `sign_logits=True`, which costs it two points of accuracy.
+    """
+    if not quantized:
+        return nn.Sequential(nn.Flatten(), nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, classes))
+    return nn.Sequential(
+        nn.Flatten(),
+        Binarize(),
+        QuantDense(inputs, hidden, nn.Hardtanh(), weight_quantizer=Ternary(0.05)),
+        QuantDense(hidden, classes, weight_quantizer=Ternary(0.05), output_quantizer=Sign() if sign_logits else None),
+    )
+
+
+def _stack(quantized: bool, convolutions: list[tuple[int, int, int, int | None]], widths: list[int]) -> nn.Sequential:
+    """Larq's conventions: binary weights, STE(1), batchnorms without a scale, and signs between all layers."""
+
+    def options(channels: int, dims: int, last: bool = False) -> dict[str, Any]:
+        if not quantized:
+            return FLOAT | {"activation": None if last else nn.ReLU()}
+        norm = unscaled_batchnorm(channels, dims)
+        return {"weight_quantizer": Sign(1.0), "output_quantizer": None if last else Sign(1.0), "batchnorm": norm}
+
+    return nn.Sequential(
+        Normalize(),
+        *(QuantConv(a, b, 3, padding=padding, pool=pool, **options(b, 2)) for a, b, padding, pool in convolutions),
+        nn.Flatten(),
+        *(QuantDense(a, b, **options(b, 0)) for a, b in zip(widths[:-2], widths[1:-1], strict=True)),
+        QuantDense(*widths[-2:], **options(widths[-1], 0, last=True)),
+    )
+
+
+def mnist_cnn(quantized: bool = True, *, classes: int = 10) -> nn.Sequential:
+    """A Larq notebook's network for (1, 28, 28): three convolutions of 64 channels, then dense 120, 84 and 10."""
+    return _stack(quantized, [(1, 64, 0, 2), (64, 64, 0, 2), (64, 64, 0, None)], [576, 120, 84, classes])
+
+
+def binarynet(quantized: bool = True, *, width: int = 128, classes: int = 10) -> nn.Sequential:
+    """BinaryNet (Courbariaux et al., 2016) as in Larq's tutorial, for (3, 32, 32): six convolutions and three dense."""
+    a, b, c = width, 2 * width, 4 * width
+    convolutions = [(3, a, 0, None), (a, a, 1, 2), (a, b, 1, None), (b, b, 1, 2), (b, c, 1, None), (c, c, 1, 2)]
+    return _stack(quantized, convolutions, [9 * c, 8 * width, 8 * width, classes])
+
+
+def _baseline(product: nn.Module, norm: nn.Module, dropout: float = 0) -> list[nn.Module]:
+    return [product, nn.ReLU(), norm, *([nn.Dropout(dropout)] if dropout else [])]
+
+
+def baseline_mlp(*, classes: int = 10) -> nn.Sequential:
+    """An Axon notebook's float MLP for (3, 32, 32): dense 1200, 500 and 200, each with a ReLU and then a batchnorm."""
+    sizes = [(3072, 1200), (1200, 500), (500, 200)]
+    hidden = [layer for a, b in sizes for layer in _baseline(nn.Linear(a, b), nn.BatchNorm1d(b))]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(200, classes))
+
+
+def baseline_cnn(*, classes: int = 10) -> nn.Sequential:
+    """The same notebook's float CNN: convolutions of 16 and 32 channels, dense 1000 and 512, and dropout of 0.5."""
+    return nn.Sequential(
+        Normalize([0.0] * 3, 1.0),  # changes no value, but names a mixed-up layout
+        *_baseline(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), 0.5),
+        *_baseline(nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), 0.5),
+        nn.Flatten(),
+        *_baseline(nn.Linear(25088, 1000), nn.BatchNorm1d(1000), 0.5),
+        *_baseline(nn.Linear(1000, 512), nn.BatchNorm1d(512), 0.5),
+        nn.Linear(512, classes),
+    )

@@ -1,0 +1,7 @@
+"""Optimizers for quantized networks, and the default recipe."""
+
+from qnets.optim.adabelief import AdaBelief
+from qnets.optim.bop import Bop, Combined
+from qnets.optim.recipe import default_optimizer, default_schedule, smoothed_cross_entropy
+
+__all__ = ["AdaBelief", "Bop", "Combined", "default_optimizer", "default_schedule", "smoothed_cross_entropy"]

@@ -1,0 +1,49 @@
+"""The optimizer, schedule and loss that `train_model` uses when it is given no optimizer."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from qnets.layers import QuantLayer
+
+RATE, CHANNEL_RATE = 1e-2, 2e-2
+LATENT_DECAY, FLOAT_DECAY = 15, 3  # rate × weight decay × steps
+WARM_UP = 0.05
+SMOOTHING = 0.05
+
+
+def default_optimizer(model: nn.Module, steps: int) -> Optimizer:
+    """AdamW with rates for latent weights, for float weights by their fan-in, and for all else, which does not decay.
+
+    Decay keeps latent weights near their thresholds, where they can still change. It is set by the run's length,
+    so that a long run forgets no more than a short one.
+    """
+    layers = [layer for layer in model.modules() if isinstance(layer, QuantLayer)]
+    latent = {layer.weight for layer in layers if layer.weight_quantizer.levels}
+    weights = {parameter for name, parameter in model.named_parameters() if "weight" in name.rpartition(".")[2]}
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        rate, decay = CHANNEL_RATE, 0.0
+        if parameter in latent:
+            rate, decay = RATE, LATENT_DECAY
+        elif parameter in weights and parameter.ndim > 1:
+            rate, decay = min(RATE, 0.3 / math.sqrt(parameter[0].numel())), FLOAT_DECAY
+        groups.setdefault((rate, decay / (rate * max(steps, 3000))), []).append(parameter)
+    if not groups:
+        raise ValueError("the model has no parameters to train")
+    settings = [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()]
+    return torch.optim.AdamW(settings, fused=True)
+
+
+def default_schedule(optimizer: Optimizer, steps: int) -> LambdaLR:
+    """A short linear warm-up, then a linear decay that reaches zero after `steps` batches."""
+    rising = max(1, round(WARM_UP * steps))
+    return LambdaLR(optimizer, lambda step: max(0, min((step + 1) / rising, (steps - step) / max(1, steps - rising))))
+
+
+def smoothed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Cross-entropy with a little of each label's weight spread over all classes."""
+    return nn.functional.cross_entropy(logits, labels, label_smoothing=SMOOTHING)

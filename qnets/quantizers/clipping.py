@@ -1,0 +1,103 @@
+"""Parameters that stay inside bounds after each step of any torch optimizer.
+
+One global optimizer hook clamps the parameters that carry bounds. Since deepcopy, `to_empty` and
+`load_state_dict(assign=True)` all replace parameter objects, the owning module remembers the bounds too, by name.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+Bounds = tuple[float, float]
+
+
+class ClippedArray(nn.Parameter):
+    """A parameter that is inside [lo, hi] when made and after each optimizer step. It copies `tensor`.
+
+    Gradients and optimizer state are never clipped.
+    """
+
+    clip_bounds: Bounds
+
+    def __new__(cls, tensor: Tensor, lo: float = -1, hi: float = 1, requires_grad: bool = True) -> "ClippedArray":
+        bounds = checked_bounds((lo, hi))
+        self = Tensor._make_subclass(cls, torch.as_tensor(tensor).detach().clamp(lo, hi), requires_grad)
+        self.clip_bounds = bounds
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _rebuild, (self.data, self.clip_bounds, self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ClippedArray":
+        return _rebuild(self.data.clone(), self.clip_bounds, self.requires_grad)
+
+    def __repr__(self) -> str:
+        return f"ClippedArray({self.data}, lo={self.clip_bounds[0]}, hi={self.clip_bounds[1]})"
+
+
+def _rebuild(data: Tensor, bounds: Bounds, requires_grad: bool) -> ClippedArray:
+    parameter = Tensor._make_subclass(ClippedArray, data, requires_grad)
+    parameter.clip_bounds = bounds
+    return parameter
+
+
+def checked_bounds(bounds: Any) -> Bounds:
+    """Returns (lo, hi), or says what is wrong with them."""
+    if not (isinstance(bounds, tuple | list) and len(bounds) == 2 and bounds[0] < bounds[1]):
+        raise ValueError(f"bounds must be a pair (lo, hi) with lo below hi, got {bounds!r}")
+    return bounds[0], bounds[1]
+
+
+class _OwnedBounds:
+    """A module's bounds by parameter name. It is copied and pickled with its module, and each copy enlists itself."""
+
+    def __init__(self, parameters: dict[str, Any], bounds: dict[str, Bounds]) -> None:
+        self.parameters, self.bounds = parameters, bounds
+        _owners.add(self)
+
+    def __reduce__(self) -> Any:
+        return _OwnedBounds, (self.parameters, self.bounds)
+
+    def mark_parameters(self) -> None:
+        for name, bounds in self.bounds.items():
+            if (parameter := self.parameters.get(name)) is not None:
+                parameter.clip_bounds = bounds
+
+
+_owners: weakref.WeakSet[_OwnedBounds] = weakref.WeakSet()
+
+
+def keep_clipped(module: nn.Module, name: str, bounds: Bounds) -> None:
+    """Clips whichever parameter `module` holds under `name`.
+
+    Layers use this on a plain `nn.Parameter`, since optimizers keep their fastest paths for that exact type.
+    """
+    if "_owned_bounds" not in vars(module):
+        vars(module)["_owned_bounds"] = _OwnedBounds(module._parameters, {})
+    owned = vars(module)["_owned_bounds"]
+    owned.bounds[name] = bounds
+    owned.mark_parameters()
+
+
+def _remember_bounds(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    if bounds := getattr(parameter, "clip_bounds", None):
+        keep_clipped(module, name, bounds)
+
+
+@torch.compiler.disable
+def _clip_after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    for owner in list(_owners):
+        owner.mark_parameters()
+    with torch.no_grad():
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if bounds := getattr(parameter, "clip_bounds", None):
+                    parameter.clamp_(*bounds)
+
+
+register_module_parameter_registration_hook(_remember_bounds)
+register_optimizer_step_post_hook(_clip_after_step)

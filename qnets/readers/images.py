@@ -1,0 +1,50 @@
+"""Image files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+
+def visible(name: str) -> bool:
+    """False for what systems and tools leave in folders: .DS_Store, ._photo.jpg, __MACOSX and the like."""
+    return not name.startswith(".") and name != "__MACOSX"
+
+
+def image_paths(folder: Path) -> list[Path]:
+    """The image files in and below a folder, sorted."""
+    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN} | {".heic"}
+    found = [path for path in folder.rglob("*") if path.suffix.lower() in suffixes and path.is_file()]
+    return sorted((path for path in found if all(map(visible, path.parts[len(folder.parts) :]))), key=str)
+
+
+def read_images(paths: Sequence[Path], size: tuple[int, int] | None = None, channels: int | None = None) -> np.ndarray:
+    """Bytes (N, channels, height, width), upright. Unless told, there is one channel if all are grey, else three."""
+    images = [_read(path, size, channels) for path in paths]
+    stack = np.empty((len(images), channels or max(map(len, images)), *images[0].shape[1:]), np.uint8)
+    for index, image in enumerate(images):
+        if image.shape[1:] != stack.shape[2:]:
+            raise ValueError(
+                f"{paths[index]} has (height, width) {image.shape[1:]} but {paths[0]} has {stack.shape[2:]}; "
+                "give a size to resize them to"
+            )
+        stack[index] = image
+    return stack
+
+
+def _read(path: Path, size: tuple[int, int] | None, channels: int | None) -> np.ndarray:
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+        if image.mode.startswith("I"):  # 16 bits, which convert() would clip and not scale
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.has_transparency_data:  # as a viewer shows it; the colour under a clear pixel is arbitrary
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        grey = channels == 1 or Image.getmodebase(image.mode) == "L"
+        image = image.convert("L" if grey else "RGB")
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise ValueError(f"cannot read the image {path}: {error}") from error
+    if size:
+        image = image.resize(size[::-1], Image.Resampling.BILINEAR)
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)

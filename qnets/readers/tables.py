@@ -1,0 +1,65 @@
+"""CSV files of numbers."""
+
+import glob
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from qnets.files import StrPath
+
+
+@dataclass(frozen=True)
+class Table:
+    """A file's columns by lower-case name. Empty cells are masked, and empty rows are gone."""
+
+    path: StrPath
+    columns: dict[str, np.ma.MaskedArray]
+
+    def numbers(self, names: list[str]) -> np.ndarray:
+        """These columns as float32 (rows, columns), with NaN for an empty cell."""
+        if missing := [name for name in names if name not in self.columns]:
+            found = ", ".join(repr(name[:30]) for name in list(self.columns)[:4])
+            raise ValueError(f"{self.path} has no column {missing[0]!r}; its {len(self.columns)} columns begin {found}")
+        return np.array([self._floats(name) for name in names]).T
+
+    def _floats(self, name: str) -> np.ndarray:
+        column = self.columns[name]
+        values = np.full(len(column), np.nan, np.float32)
+        try:
+            if column.dtype.kind in "mM":
+                raise TypeError("it holds dates or times")
+            values[~np.ma.getmaskarray(column)] = column.compressed()
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{self.path}: column {name!r} must hold numbers ({error})") from error
+        return values
+
+
+def read_table(path: StrPath) -> Table:
+    """Reads a UTF-8 CSV file. DuckDB works out the delimiter, the quoting, and any title rows above the header."""
+    import duckdb
+
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"there is no file {path}")
+    try:
+        with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+            read = database.read_csv(glob.escape(str(Path(path).resolve())), sample_size=-1, hive_partitioning=False).fetchnumpy()
+    except duckdb.Error as error:
+        raise ValueError(f"cannot read {path} as CSV: {' '.join(str(error).split())[:300]}") from error
+    filled = ~np.all([np.ma.getmaskarray(column) for column in read.values()], axis=0)
+    if not filled.any():
+        raise ValueError(f"{path} has no rows of data")
+    return Table(path, {name.strip().lower(): np.ma.asarray(column)[filled] for name, column in read.items()})
+
+
+def whole_numbers(table: Table, names: list[str], largest: int) -> np.ndarray:
+    """These columns as bytes (rows, columns); each cell must be a whole number from 0 to `largest`."""
+    values = table.numbers(names)
+    wrong = values != values.round().clip(0, largest)
+    if wrong.any():
+        row, column = np.argwhere(wrong)[0]
+        found = "is empty" if np.isnan(values[row, column]) else f"holds {values[row, column]:g}"
+        raise ValueError(
+            f"{table.path}: {names[column]!r} in data row {row + 1} {found}; expected a whole number from 0 to {largest}"
+        )
+    return values.astype(np.uint8, order="C")

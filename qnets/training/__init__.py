@@ -1,0 +1,8 @@
+"""The training loop and its metrics."""
+
+from qnets.training.distillation import Teacher
+from qnets.training.history import History
+from qnets.training.loop import train_model
+from qnets.training.metrics import accuracy, predict
+
+__all__ = ["History", "Teacher", "accuracy", "predict", "train_model"]

@@ -1,0 +1,96 @@
+"""A run's state at the end of an epoch, as a file that `torch.load(weights_only=True)` opens."""
+
+import zipfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from qnets.files import StrPath, replacing
+from qnets.quantizers import Quantizer
+from qnets.training.history import History
+
+VERSION = 1
+# Settings that make two modules different though their tensors have the same shapes.
+SETTINGS = ("threshold", "bits", "ratio", "stride", "padding", "dilation", "groups", "pad_value")
+
+
+@dataclass
+class RunState:
+    """All that the next epoch depends on. Random generators are not here: each epoch reseeds them from `seed`."""
+
+    model: nn.Module
+    optimizer: Optimizer
+    scheduler: LRScheduler | None
+    seed: int
+    history: History
+    stopped: bool = False
+
+    def save(self, path: StrPath) -> None:
+        state = {
+            "qnets_checkpoint": VERSION,
+            "identity": self._identity(),
+            "model": self.model.state_dict(),
+            "estimators": [_numbers(estimator) for estimator in self._estimators()],
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self.scheduler.state_dict() if self.scheduler else None,
+            "seed": self.seed,
+            "history": asdict(self.history),
+            "stopped": self.stopped,
+        }
+        with replacing(path) as file:
+            torch.save(state, file)
+
+    def restore(self, path: StrPath) -> None:
+        """Takes up the run in the file, after making sure that it is whole and is this run."""
+        state = _read(Path(path))
+        for name, ours in self._identity().items():
+            if state["identity"][name] != ours:
+                raise ValueError(f"{path} is the checkpoint of another {name}; give this run a new path")
+        self.model.load_state_dict(state["model"])
+        for estimator, numbers in zip(self._estimators(), state["estimators"], strict=True):
+            vars(estimator).update(numbers)
+        self.optimizer.load_state_dict(state["optimizer"])
+        if self.scheduler:
+            self.scheduler.load_state_dict(state["scheduler"])
+        self.seed, self.history, self.stopped = state["seed"], History(**state["history"]), state["stopped"]
+
+    def _estimators(self) -> list[Any]:
+        return [module.estimator for module in self.model.modules() if isinstance(module, Quantizer)]
+
+    def _identity(self) -> dict[str, Any]:
+        modules = [
+            (name, type(module).__name__, [str(vars(module).get(setting)) for setting in SETTINGS])
+            for name, module in self.model.named_modules()
+        ]
+        shapes = [(name, list(getattr(value, "shape", ()))) for name, value in self.model.state_dict().items()]
+        groups = [len(group["params"]) for group in self.optimizer.param_groups]
+        return {
+            "model": [modules, shapes],
+            "optimizer": [type(self.optimizer).__name__, groups],
+            "scheduler": type(self.scheduler).__name__,
+        }
+
+
+def _numbers(estimator: Any) -> dict[str, float]:
+    """The fields that a callback may have changed between epochs."""
+    return {name: float(value) for name, value in vars(estimator).items() if isinstance(value, int | float)}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load does not test the checksums that torch.save writes
+            if archive.testzip():
+                raise ValueError("a checksum does not match")
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        version = state["qnets_checkpoint"]
+    except Exception as error:  # a damaged file raises whatever its parser trips on
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"{path} is damaged or is not a qnets checkpoint ({reason}); it was left as it is") from error
+    if version != VERSION:
+        raise ValueError(f"{path} has checkpoint format {version}, and this qnets reads format {VERSION}; upgrade qnets")
+    return state

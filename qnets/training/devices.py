@@ -1,0 +1,86 @@
+"""Where a run computes, and in what format."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qnets.data import Batches
+from qnets.layers.inspection import evaluating
+
+
+def choose_device(device: torch.device | str = "auto") -> torch.device:
+    """For "auto": this process's CUDA device, else MPS, else the CPU."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if device == "cuda":
+        if not torch.cuda.is_available():
+            raise ValueError('torch finds no CUDA device here; use device="auto" or device="cpu"')
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    return torch.device(device)
+
+
+def resident(data: Any, device: torch.device) -> Any:
+    """Moves in-memory data to a CUDA device, if it leaves three quarters of the free memory for the model."""
+    if device.type == "cuda" and isinstance(data, Batches) and data.x.nbytes < torch.cuda.mem_get_info(device)[0] / 4:
+        return data.to(device)
+    return data
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Moves a batch. Pinned memory lets the copy to a CUDA device run without stalling the host."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bfloat16 itself. Where it is emulated it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Has glibc keep freed memory for the next step. Getting it back from the system can take half of a step's time."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+    libc.mallopt(mmap_threshold, 2**25)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    try:
+        yield
+    finally:
+        libc.mallopt(trim_threshold, 2**26)  # the pair at which glibc's own adjustment ends
+
+
+def best_layout(model: Any, x: Tensor) -> Callable[[Tensor], Tensor]:
+    """A function that puts batches like `x` in the memory order in which this model is fastest."""
+    if x.ndim != 4 or not has_convolutions(model):
+        return _unchanged
+    try:
+        with evaluating(model):
+            model(_channels_last(x[:2]))
+    except RuntimeError:  # most often a `view` in the model's forward, which needs the usual order
+        return _unchanged
+    return _channels_last
+
+
+def has_convolutions(model: Any) -> bool:
+    return isinstance(model, nn.Module) and any(parameter.ndim == 4 for parameter in model.parameters())
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    # Not `contiguous`, which leaves an image of one channel as it is.
+    return torch.empty_like(x, memory_format=torch.channels_last).copy_(x)

@@ -1,0 +1,81 @@
+"""The fast path against the plain formula."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from qnets import Heaviside, QuantConv, QuantDense, Sign, Ternary
+from qnets.layers import fast, plain_torch
+
+
+@pytest.fixture(autouse=True)
+def on_bits_at_any_size(monkeypatch):
+    for limit in ("LEAST_MACS", "LEAST_ROWS", "LEAST_CHANNELS"):
+        monkeypatch.setattr(fast, limit, 1)
+
+
+def random_case(seed):
+    pick = random.Random(seed).choice
+    torch.manual_seed(seed)
+    inputs, outputs, dims = pick([1, 7, 16, 33, 130]), pick([1, 10, 32, 70, 300]), pick([0, 1, 2, 2, 2, 3])
+    options = {
+        "input_quantizer": pick([Sign(), Sign(), Heaviside(), Ternary(0.5)]),
+        "weight_quantizer": pick([Sign(), Sign(), Heaviside(), Ternary()]),
+        "output_quantizer": None,
+        "batchnorm": False,
+    }
+    if not dims:
+        inputs = pick([inputs, 2500])
+        return QuantDense(inputs, outputs, **options), torch.randn(pick([1, 50, 700]), inputs)
+    layer = QuantConv(
+        inputs, outputs, tuple(pick([1, 2, 3]) for _ in range(dims)), stride=pick([1, 1, 2]), dilation=pick([1, 1, 2]),
+        padding=pick([0, 1, "same"]), pad_value=pick([0, 0, 1, -1]), pool=pick([None, 2]), **options,
+    )  # fmt: skip
+    x = torch.randn(pick([1, 5, 18] if dims < 3 else [2]), *(pick([8, 9, 11]) for _ in range(dims)), inputs).movedim(-1, 1)
+    return layer, pick([x, x.contiguous()])
+
+
+def outputs_and_gradients(layer, x):
+    x = x.detach().requires_grad_()
+    y = layer(x)
+    upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(0))
+    return y, *torch.autograd.grad(y, (x, layer.weight), upstream)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_sums_are_equal_and_gradients_agree(seed):
+    layer, x = random_case(seed)
+    y, *gradients = outputs_and_gradients(layer, x)
+    with plain_torch():
+        expected, *expected_gradients = outputs_and_gradients(layer, x)
+    assert y.grad_fn.name() == "_ProductBackward" != expected.grad_fn.name()
+    assert torch.equal(y, expected)
+    for found, wanted in zip(gradients, expected_gradients, strict=True):
+        torch.testing.assert_close(found, wanted, rtol=0, atol=1e-5 * max(10, wanted.abs().max()))
+
+
+def test_one_float_among_the_signs_takes_the_plain_path():
+    layer = QuantDense(40, 20, batchnorm=False, output_quantizer=None)
+    x = torch.ones(30, 40)
+    x[-1, -1] = 0.5
+    assert torch.equal(layer(x), x @ layer.quantized_weight().T)
+
+
+def test_the_output_keeps_the_inputs_memory_order_and_can_change_in_place():
+    layer = QuantConv(16, 16, 3, nn.ReLU(inplace=True), input_quantizer=Sign(), output_quantizer=None, batchnorm=False)
+    x = torch.randn(4, 16, 6, 6)
+    layer(x).view(4, -1).sum().backward()
+    assert layer.weight.grad.any()
+    assert layer(x.to(memory_format=torch.channels_last)).is_contiguous(memory_format=torch.channels_last)
+
+
+def test_second_derivatives_name_the_way_to_get_them():
+    layer, x = QuantDense(16, 16, input_quantizer=Sign(), output_quantizer=None), torch.randn(8, 16, requires_grad=True)
+    with pytest.raises(RuntimeError, match="plain_torch"):
+        torch.autograd.grad(layer(x).pow(3).sum(), x, create_graph=True)
+    with plain_torch():
+        (slope,) = torch.autograd.grad(layer(x).pow(3).sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    assert layer.weight.grad.any()
