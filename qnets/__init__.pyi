@@ -44,3 +44,4 @@ from .training import accuracy as accuracy
 from .training import predict as predict
 from .training import train_model as train_model
 from .training import Teacher as Teacher
+from .layers import Normalized as Normalized

@@ -76,6 +76,7 @@ class Value:
         self.builder, self.raw, self.kind = builder, raw, raw.type
 
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
+    __truediv__ = _operator("udiv", "fdiv")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
 

@@ -13,15 +13,18 @@ import numpy as np
 
 
 class Kind(IntEnum):
+    """Those that one routine runs stand together, since it is chosen by range."""
+
     BIT_PRODUCT = auto()
     MASKED_PRODUCT = auto()
     FLOAT_PRODUCT = auto()
+    INPUT = auto()
     PACK = auto()
     LEVELS = auto()
     MAX_POOL = auto()
     WEIGHTED_POOL = auto()
-    COPY = auto()
     SHUFFLE = auto()
+    COPY = auto()
     ADD = auto()
     AFFINE = auto()
     PRELU = auto()

@@ -34,9 +34,10 @@ def on_pool(work: Callable[[], None], threads: int) -> None:
     work()
 
 
-def share(kernel: Any, threads: int, scratch_bytes: int, *arguments: Any, keep: object = None, team: Any = on_pool) -> None:
+def share(kernel: Any, threads: int, scratch_bytes: int, *arguments: Any, keep: object = None, team: Any = on_pool) -> np.ndarray:
     """Runs kernel(progress, scratch, *arguments) on this thread and on `threads` − 1 helpers, each with its scratch.
 
+    Returns the progress array, in whose spare entries a kernel may report.
     `keep` owns any memory that the arguments hold only addresses of. Helpers hold it, in case Ctrl-C ends this call.
     """
     progress = np.zeros(16, np.int64)
@@ -48,6 +49,7 @@ def share(kernel: Any, threads: int, scratch_bytes: int, *arguments: Any, keep: 
         team(work, threads)
     else:
         work()
+    return progress
 
 
 @primitive(types.int64)

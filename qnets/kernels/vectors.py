@@ -35,7 +35,7 @@ def _pointer_to(numba_type: Any, kind: Any) -> Any:
 floats_at, ints_at = _pointer_to(types.float32, F32), _pointer_to(types.int32, I32)
 masks_at, addresses_at = _pointer_to(types.uint16, I16), _pointer_to(types.int64, I64)
 
-for _operation in (operator.add, operator.sub, operator.mul):
+for _operation in (operator.add, operator.sub, operator.mul, operator.truediv):
 
     def _overload(operation: Any) -> None:
         emitted = primitive(vector)(lambda a, b: operation(a, b))

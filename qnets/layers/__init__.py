@@ -4,11 +4,11 @@ from qnets.layers.base import QuantLayer
 from qnets.layers.conv import QuantConv
 from qnets.layers.dense import QuantDense
 from qnets.layers.features import FeatureQuantizer
-from qnets.layers.pointwise import Normalize, ShiftedPReLU, unscaled_batchnorm
+from qnets.layers.pointwise import Normalize, Normalized, ShiftedPReLU, unscaled_batchnorm
 from qnets.layers.sparsity import L0Gate, l0_penalty
 from qnets.quantizers.fast import plain_torch
 
 __all__ = [
-    "FeatureQuantizer", "L0Gate", "Normalize", "QuantConv", "QuantDense", "QuantLayer", "ShiftedPReLU", "l0_penalty",
+    "FeatureQuantizer", "L0Gate", "Normalize", "Normalized", "QuantConv", "QuantDense", "QuantLayer", "ShiftedPReLU", "l0_penalty",
     "plain_torch", "unscaled_batchnorm",
 ]  # fmt: skip

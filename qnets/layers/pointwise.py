@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from qnets.quantizers.base import along
+from qnets.quantizers.base import Quantizer, along
 
 BATCHNORMS = {0: nn.BatchNorm1d, 1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
 
@@ -68,3 +68,17 @@ class Function(nn.Module):
 
     def __repr__(self) -> str:
         return getattr(self.function, "__name__", repr(self.function))
+
+
+class Normalized(Quantizer):
+    """quantizer(batchnorm(x)) on (N, C, ...), for inputs that are not centred, such as a ReLU's (as in XNOR-Net)."""
+
+    def __init__(self, quantizer: Quantizer, channels: int, dims: int = 0) -> None:
+        super().__init__(quantizer.estimator)
+        self.norm, self.quantizer, self.levels = BATCHNORMS[dims](channels), quantizer, quantizer.levels
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.quantizer(self.norm(x))
+
+    def extra_repr(self) -> str:
+        return ""

@@ -1,1 +1,7 @@
-from qnets.models.networks import *
+"""Ready networks, conversion of float models, and summaries."""
+
+from qnets.models.convert import quantize
+from qnets.models.networks import baseline_cnn, baseline_mlp, binarynet, mlp, mnist_cnn
+from qnets.models.summary import Summary, summary
+
+__all__ = ["Summary", "baseline_cnn", "baseline_mlp", "binarynet", "mlp", "mnist_cnn", "quantize", "summary"]

@@ -13,18 +13,19 @@ from qnets.quantizers import Binarize, Sign, Ternary
 FLOAT: dict[str, Any] = {"weight_quantizer": None, "output_quantizer": None, "weight_lims": None}
 
 
-def mlp(quantized: bool = True, *, inputs: int = 784, hidden: int = 256, classes: int = 10, sign_logits: bool = False) -> nn.Sequential:
+def mlp(quantized: bool = True, *, inputs: int = 784, hidden: int = 256, classes: int = 10, published: bool = False) -> nn.Sequential:
     """QuantizedNetworks.jl's MNIST network: binarized pixels, ternary weights and a sign between the two layers.
 
-    The published one has `sign_logits=True`, which costs it two points of accuracy.
+    With `published=True` it also has the original's hardtanh, its Glorot init, and a sign on the logits.
     """
     if not quantized:
         return nn.Sequential(nn.Flatten(), nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, classes))
+    init = nn.init.xavier_uniform_ if published else None
     return nn.Sequential(
         nn.Flatten(),
         Binarize(),
-        QuantDense(inputs, hidden, nn.Hardtanh(), weight_quantizer=Ternary(0.05)),
-        QuantDense(hidden, classes, weight_quantizer=Ternary(0.05), output_quantizer=Sign() if sign_logits else None),
+        QuantDense(inputs, hidden, nn.Hardtanh() if published else None, init=init, weight_quantizer=Ternary(0.05)),
+        QuantDense(hidden, classes, weight_quantizer=Ternary(0.05), init=init, output_quantizer=Sign() if published else None),
     )
 
 

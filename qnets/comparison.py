@@ -1,0 +1,141 @@
+"""Training several models alike, and setting the results side by side."""
+
+import copy
+import functools
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tabulate import tabulate
+from torch import nn
+
+from qnets.engine import PackedModel
+from qnets.files import StrPath
+from qnets.freezing import FreezeError, freeze
+from qnets.layers import QuantLayer
+from qnets.layers.inspection import check_module, device_of, evaluating
+from qnets.models import summary
+from qnets.timing import take_turns
+from qnets.training import History, accuracy, train_model
+from qnets.training.feeding import Data, batches
+from qnets.training.ranks import whole
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass
+class Result:
+    """One model's row.
+
+    Attributes:
+        history: Its run.
+        accuracy: On the test data at the last epoch, or on the training data if there is none.
+        nbytes: The size of its weights.
+        packed: Its frozen form, if it has quantized weights. The other figures are then this form's.
+        rate: Examples a second on the CPU, on the first batch.
+        note: Why a quantized model could not be frozen.
+    """
+
+    history: History
+    accuracy: float
+    nbytes: int
+    packed: PackedModel | None = None
+    rate: float = 0.0
+    note: str = ""
+
+
+@dataclass
+class Comparison:
+    """A `Result` for each model, by name. It prints as a table."""
+
+    results: dict[str, Result] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Result:
+        return self.results[name]
+
+    @property
+    def histories(self) -> dict[str, History]:
+        return {name: result.history for name, result in self.results.items()}
+
+    def plot(self, path: StrPath | None = None, title: str = "") -> "Figure":
+        """The accuracy curves, train above test, also written to `path` if there is one."""
+        from qnets import plots  # here, so that training does not wait for matplotlib
+
+        figure = plots.accuracy_curves(self.histories, title)
+        if path is not None:
+            plots.save(figure, path)
+        return figure
+
+    def __repr__(self) -> str:
+        split = "test" if all(history.test_acc for history in self.histories.values()) else "train"
+        headers = ["model", "epochs", f"{split} accuracy", "weight bytes", "training", "CPU inference", "run by"]
+        rows = [
+            [
+                name, str(result.history.epochs), f"{result.accuracy:.2%}", f"{result.nbytes:,}",
+                f"{sum(result.history.times):.1f} s", f"{result.rate:,.0f} /s", "qnets, packed" if result.packed else "PyTorch",
+            ]
+            for name, result in self.results.items()
+        ]  # fmt: skip
+        alignment = ["left", *["right"] * 5, "left"] if rows else None
+        notes = [f"{name}: {result.note}" for name, result in self.results.items() if result.note]
+        return "\n".join([tabulate(rows, headers, colalign=alignment, disable_numparse=True), *notes])
+
+
+def compare(
+    models: Mapping[str, nn.Module], train: Data, test: Data | None = None, *, epochs: int = 15, **options: Any
+) -> Comparison:
+    """Trains each model in place on the same batches, freezes those that are quantized, and measures them all.
+
+    `options` go to `train_model`. Give an optimizer or a scheduler as a function that makes one, such as
+    `optimizer=AdaBelief`. A `checkpoint` path gets each model's number added. After Ctrl-C, no further model starts.
+    """
+    if not (isinstance(models, Mapping) and models):
+        raise TypeError('expected the models by name, as in {"float": a, "binary": b}')
+    if len(models) > 1 and isinstance(options.get("optimizer"), torch.optim.Optimizer):
+        raise TypeError("one optimizer cannot serve several models; pass a function from parameters to an optimizer")
+    for model in models.values():
+        check_module(model)
+    if options.get("seed") is None:
+        options["seed"] = int(torch.randint(2**31, ()))
+    histories: dict[str, History] = {}
+    for number, (name, model) in enumerate(models.items()):
+        own = {"checkpoint": Path(path).with_stem(f"{Path(path).stem}-{number}")} if (path := options.get("checkpoint")) else {}
+        history = train_model(model, train, test, epochs=epochs, **options | own)
+        if history.times:
+            histories[name] = history
+        if history.interrupted:
+            break
+    return measure({name: models[name] for name in histories}, histories, whole(train if test is None else test))
+
+
+def measure(models: Mapping[str, nn.Module], histories: Mapping[str, History], data: Data) -> Comparison:
+    """The comparison of models that are already trained."""
+    x, _ = next(batches(data, torch.device("cpu")))
+    comparison, calls = Comparison(), {}
+    for name, model in models.items():
+        history = histories[name]
+        result = Result(history, (history.test_acc or history.train_acc)[-1], round(summary(model, x).nbytes))
+        if any(isinstance(layer, QuantLayer) and layer.weight_quantizer.levels for layer in model.modules()):
+            try:
+                result.packed = freeze(model, x, classes=_class_names(model, x, data))
+                result.nbytes = result.packed.nbytes
+                result.accuracy = accuracy(result.packed, data) if history.test_acc else result.accuracy
+            except FreezeError as error:
+                result.note = str(error)
+        comparison.results[name] = result
+        calls[name] = functools.partial(result.packed or copy.deepcopy(model).cpu().eval(), x)
+    with torch.inference_mode():
+        for name, seconds in take_turns(calls).items():
+            comparison[name].rate = len(x) / statistics.median(seconds)
+    return comparison
+
+
+def _class_names(model: nn.Module, x: torch.Tensor, data: Data) -> Any:
+    """The data's class names, if the model has an output for each."""
+    names = getattr(data, "classes", None)
+    with evaluating(model):
+        return names if names is not None and len(names) == model(x[:1].to(device_of(model))).shape[1] else None

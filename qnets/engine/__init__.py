@@ -1,0 +1,5 @@
+"""Running a frozen graph fast, without torch."""
+
+from qnets.engine.packed import PackedModel, load
+
+__all__ = ["PackedModel", "load"]

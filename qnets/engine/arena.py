@@ -1,0 +1,35 @@
+"""Placing the values that steps pass to each other in one block of memory, reusing what is no longer needed."""
+
+from dataclasses import dataclass
+
+from qnets.kernels.steps import round_up
+
+
+@dataclass(eq=False)
+class Buffer:
+    """One image's rows of a value. It is in use from step `first` to step `last`."""
+
+    positions: int
+    stride: int
+    first: int = -1
+    last: int = -1
+    start: int = 0
+
+    def touch(self, step: int) -> None:
+        self.first, self.last = step if self.first < 0 else self.first, step
+
+
+def place(buffers: list[Buffer], images: int) -> int:
+    """Gives each buffer the lowest `start` that is free while it is in use. Returns the arena's size in bytes."""
+    live: list[tuple[int, int, Buffer]] = []
+    size = 0
+    for buffer in sorted(buffers, key=lambda buffer: buffer.first):
+        live = sorted((entry for entry in live if entry[2].last >= buffer.first), key=lambda entry: entry[0])
+        length, buffer.start = round_up(images * buffer.positions * buffer.stride, 64), 0
+        for start, end, _ in live:
+            if buffer.start + length <= start:
+                break
+            buffer.start = end
+        live.append((buffer.start, buffer.start + length, buffer))
+        size = max(size, buffer.start + length)
+    return size + 128  # for aligning the start, and for vectors that overrun the end

@@ -1,0 +1,29 @@
+"""Which kernel runs a product."""
+
+import numpy as np
+
+from qnets.graph import Conv, Product, Value
+
+MOST_PASSES = 16  # input planes × weight planes, past which floats are quicker
+
+
+def weight_planes(levels: tuple[float, ...]) -> np.ndarray | None:
+    """For each level, how many planes of ±1 are +1 when the weight is the largest magnitude times their mean."""
+    shares = (np.array(levels) / np.abs(levels).max() + 1) / 2
+    for planes in range(1, MOST_PASSES + 1):
+        if np.allclose(shares * planes, np.round(shares * planes), rtol=0, atol=1e-7):
+            return np.append(np.round(shares * planes), planes).astype(np.uint8)
+    return None
+
+
+def runs_on_bits(node: Product, x: Value) -> bool:
+    """Whether both the weights and the inputs have few enough evenly spaced levels."""
+    if is_depthwise(node) or not (node.levels and x.levels) or (planes := weight_planes(node.levels)) is None:
+        return False
+    even = np.allclose(x.levels, np.linspace(x.levels[0], x.levels[-1], len(x.levels)), rtol=1e-7, atol=0)
+    return even and int(planes[-1]) * (len(x.levels) - 1) <= MOST_PASSES
+
+
+def is_depthwise(node: Product) -> bool:
+    """Such a layer has no channels to fill a word with, so it runs on vectors of floats."""
+    return isinstance(node, Conv) and node.groups > 1 and node.weight.shape[1] == 1

@@ -1,0 +1,74 @@
+"""The packed model that users call."""
+
+import os
+import sys
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from qnets.engine.inputs import checked_input
+from qnets.files import StrPath
+from qnets.graph import Graph, storage, stored_bytes
+from qnets.engine.report import report
+
+if TYPE_CHECKING:
+    from qnets.engine.runner import Runner
+
+
+class PackedModel:
+    """A frozen network that runs on the CPU's vector units. `freeze` and `load` make one.
+
+    It is safe to call from several threads, and in forked workers. Printing it shows what runs each layer.
+
+    Attributes:
+        graph: The network, which the exporters read.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    @property
+    def threads(self) -> int:
+        """The most threads that a call may use: at first, one for each core. Small inputs stay on the caller's."""
+        return self._threads
+
+    @threads.setter
+    def threads(self, count: int) -> None:
+        if not (isinstance(count, int) and count > 0):
+            raise ValueError(f"threads must be a positive whole number, got {count!r}")
+        self._threads = count
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the weights, thresholds and other numbers, as stored."""
+        return sum(map(stored_bytes, self.graph.nodes))
+
+    def __call__(self, x: Any) -> Any:
+        """Float32 outputs for a batch (N, *input_shape): an array for an array, and a tensor on x's device for a tensor."""
+        if type(x) is not np.ndarray and "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
+            values = x.float() if x.is_floating_point() else x
+            return sys.modules["torch"].from_numpy(self(values.numpy(force=True))).to(x.device)
+        return self._runner(checked_input(self.graph, x), self._threads)
+
+    @cached_property
+    def _runner(self) -> "Runner":
+        from qnets.engine.runner import Runner  # here, so that saving, printing and exporting never load Numba
+
+        return Runner(self.graph)
+
+    def save(self, path: StrPath) -> None:
+        """Writes a .qnet file, which `qnets.load` reads."""
+        storage.save(self.graph, path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"graph": self.graph, "_threads": self._threads}  # the plan holds this process's addresses
+
+    def __repr__(self) -> str:
+        return report(self.graph)
+
+
+def load(path: StrPath) -> PackedModel:
+    """Opens a .qnet file. One that is damaged, altered, too large or from a newer qnets is a ValueError."""
+    return PackedModel(storage.load(path))

@@ -1,0 +1,259 @@
+"""From a graph to the steps that the kernels run.
+
+Planning goes in the graph's order, but a threshold becomes a step only when something reads it, as bits or as floats.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from qnets.engine import weights
+from qnets.engine.arena import Buffer, place
+from qnets.engine.choice import is_depthwise, runs_on_bits
+from qnets.graph import Activation, Affine, Conv, Graph, Join, Node, Pool, Product, Reshape, Threshold, Value, Window
+from qnets.kernels.product import CHUNK, MAX_POOLED, scratch_bytes
+from qnets.kernels.steps import Kind, bit_bytes, make_step, pooled_table, window_table
+
+CACHE_BYTES = 2**18  # images run together while their values fit in this
+MOST_AT_ONCE = 32
+CHUNK_ELEMENTS = 2**13
+
+
+class Plan:
+    """The steps, and the memory that they need.
+
+    Attributes:
+        steps: STEP records, whose addresses point into arrays that this plan keeps.
+        at_once: The most images that go through the steps together.
+        microseconds: A rough cost of one image, for choosing how many threads are worth waking.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.readers = graph, graph.readers()
+        self._fused: set[int] = set()
+        self.microseconds = 0.0
+        self._drafts: list[dict[str, Any]] = []
+        self._floats: dict[int, Buffer] = {}
+        self._bits: dict[tuple[int, int, int], Buffer] = {}
+
+        size = graph.values[0].size
+        self._flat_input = self._add(Kind.INPUT, Buffer(size, 4), Buffer(size, 4), chunk=2**16)
+        for number, node in enumerate(graph.nodes, 1):
+            if not isinstance(node, Threshold | Reshape) and number not in self._fused:
+                self._plan(number, node)
+        result = graph.values[-1]
+        flat = self._reshaped(self.floats(len(graph.nodes)), result.shape, (result.size,))
+        self._add(Kind.COPY, flat, Buffer(1, 4 * result.size), source_stride=4 * result.size)
+        self._finish()
+
+    def _finish(self) -> None:
+        ends = [draft[end] for draft in self._drafts for end in ("source", "other", "target")]
+        buffers = list(dict.fromkeys(buffer for buffer, _ in ends[2:-1]))  # all but the caller's input and output
+        self.at_once = max(1, min(MOST_AT_ONCE, CACHE_BYTES // place(buffers, 1)))
+        self.arena_bytes = place(buffers, self.at_once)
+        self.scratch_bytes = max(
+            scratch_bytes(draft.get("patch_stride", 0), draft["kind"] != Kind.FLOAT_PRODUCT) for draft in self._drafts
+        )
+        for draft in self._drafts:
+            draft.update({end: draft[end][0].start + draft[end][1] for end in ("source", "other", "target")})
+        self._arrays: list[np.ndarray] = []
+        self.steps = np.concatenate([make_step(draft, self._arrays) for draft in self._drafts])
+        self._drafts.clear()
+
+    def _add(
+        self, kind: Kind, source: Buffer, target: Buffer, other: Buffer | None = None, *, read: int = 0, write: int = 0, **fields: Any
+    ) -> Buffer:
+        """Adds a step that begins at float `read` of each source row and at float `write` of each target row."""
+        for buffer in (source, other or source, target):
+            buffer.touch(len(self._drafts))
+        channels = fields.get("channels", target.stride // 4)
+        usual = {
+            "kind": kind, "source": (source, 4 * read), "other": (other or source, 0), "target": (target, 4 * write),
+            "source_stride": source.stride, "source_positions": source.positions, "target_stride": target.stride,
+            "positions": target.positions, "channels": channels, "pooled": 1, "chunk": max(1, CHUNK_ELEMENTS // channels),
+        }  # fmt: skip
+        self._drafts.append(usual | fields)
+        self.microseconds += target.positions * channels / 5000
+        return target
+
+    def floats(self, number: int) -> Buffer:
+        """A value as floats, channels last. Only its size is certain: its rows may be those of another shape."""
+        if number not in self._floats:
+            value, node = self.graph.values[number], self._node(number)
+            if isinstance(node, Threshold):
+                fields = weights.threshold_fields(node.thresholds, node.falling)
+                levels = np.array(node.levels, np.float32)
+                made = self._add(Kind.LEVELS, self._compared(node), _floats_for(value), weights=levels, **fields, **_rows_of(value))
+            elif node and (source := self._before_reshapes(number)):
+                made = self._reshaped(self.floats(source), self.graph.values[source].shape, value.shape)
+            else:
+                made = self._reshaped(self._flat_input, (value.size,), value.shape)
+            self._floats[number] = made
+        return self._floats[number]
+
+    def bits(self, number: int, start: int, stop: int) -> Buffer:
+        """Some channels of a quantized value as planes of bits."""
+        if (number, start, stop) not in self._bits:
+            value, node = self.graph.values[number], self._node(number)
+            if isinstance(node, Threshold):
+                source, thresholds, falling = self._compared(node), node.thresholds, node.falling
+            else:
+                source, falling = self.floats(number), np.zeros(value.channels, bool)
+                thresholds = np.repeat(np.array(value.levels[1:], np.float32)[:, None], value.channels, 1)
+            fields = weights.threshold_fields(thresholds[:, start:stop], falling[start:stop]) | _rows_of(value)
+            target = _bits_for(value, stop - start)
+            self._bits[number, start, stop] = self._add(Kind.PACK, source, target, read=start, chunk=CHUNK, **fields)
+        return self._bits[number, start, stop]
+
+    def _node(self, number: int) -> Node | None:
+        return self.graph.nodes[number - 1] if number else None
+
+    def _before_reshapes(self, number: int) -> int:
+        while isinstance(node := self._node(number), Reshape):
+            number = node.inputs[0]
+        return number
+
+    def _compared(self, node: Threshold) -> Buffer:
+        return self._repeated(node.inputs[0], node.repeat)
+
+    def _repeated(self, number: int, times: int) -> Buffer:
+        """A value with each channel `times` times over."""
+        return self._shuffled(self.floats(number), np.arange(self.graph.values[number].size).repeat(times))
+
+    def _reshaped(self, source: Buffer, old: tuple[int, ...], new: tuple[int, ...]) -> Buffer:
+        stored_at = np.arange(math.prod(old)).reshape(-1, old[0]).T
+        return self._shuffled(source, stored_at.reshape(new[0], -1).T.ravel())
+
+    def _shuffled(self, source: Buffer, order: np.ndarray) -> Buffer:
+        size = source.positions * source.stride // 4
+        if np.array_equal(order, np.arange(size)):
+            return source
+        return self._add(Kind.SHUFFLE, source, Buffer(len(order), 4), window=order.astype(np.int32), source_positions=size)
+
+    def _plan(self, number: int, node: Node) -> None:
+        x, y = self.graph.values[node.inputs[0]], self.graph.values[number]
+        match node:
+            case Conv() if is_depthwise(node):
+                source, taps = self._repeated(node.inputs[0], y.channels // x.channels), node.weight_values.reshape(y.channels, -1).T
+                self._pool(number, Kind.WEIGHTED_POOL, source, node.window, node.pad_value, weights=taps, divisor=1)
+            case Product():
+                self._product(number, node)
+            case Pool(kind="max"):
+                self._pool(number, Kind.MAX_POOL, self.floats(node.inputs[0]), node.window, -np.inf, divisor=1)
+            case Pool():
+                taps = math.prod(node.window.kernel)
+                self._pool(number, Kind.WEIGHTED_POOL, self.floats(node.inputs[0]), node.window, 0, divisor=taps)
+            case Join(kind="concat"):
+                self._floats[number], written = _floats_for(y), 0
+                for index in node.inputs:
+                    part = self.graph.values[index]
+                    self._add(Kind.COPY, self.floats(index), self._floats[number], write=written, channels=part.channels, **_rows_of(part))
+                    written += part.channels
+            case Join():
+                self._pointwise(number, Kind.ADD, node)
+            case Affine():
+                self._pointwise(number, Kind.AFFINE, node, node.scale, node.shift)
+            case Activation():
+                self._pointwise(number, Kind[node.kind.upper()], node, *node.parameters)
+
+    def _pointwise(self, number: int, kind: Kind, node: Node, *parameters: np.ndarray) -> None:
+        y = self.graph.values[number]
+        merged = 1 if kind >= Kind.SOFTMAX or y.channels % 16 == 0 else math.gcd(y.positions, 16)  # to fill the vectors
+        target = Buffer(y.positions // merged, 4 * y.channels * merged)
+        fields = {name: np.tile(values, merged) for name, values in zip(("weights", "offsets"), parameters, strict=False)}
+        source, *other = map(self.floats, node.inputs)
+        self._floats[number] = self._add(kind, source, target, *other, source_stride=target.stride, **fields)
+
+    def _pool(self, number: int, kind: Kind, source: Buffer, window: Window, fill: float, **fields: Any) -> None:
+        x, y = self.graph.values[self.graph.nodes[number - 1].inputs[0]], self.graph.values[number]
+        table = _table(x, window)
+        self.microseconds += y.size * table.shape[-1] / 10_000
+        self._floats[number] = self._add(
+            kind, source, _floats_for(y), window=table, taps=table.shape[-1], padding=np.full(y.channels, fill, np.float32),
+            source_stride=4 * y.channels, source_positions=x.positions, **fields,
+        )  # fmt: skip
+
+    def _product(self, number: int, node: Product) -> None:
+        index, groups, pad_value = self._read_by(node), getattr(node, "groups", 1), getattr(node, "pad_value", 0)
+        x, on_bits = self.graph.values[index], self._takes_bits(node)
+        # A dense layer is one window over all of the positions that were flattened for it.
+        table = _table(x, node.window) if isinstance(node, Conv) else np.arange(x.positions, dtype=np.int32)
+        made, pool = self._with_pool(number)
+        table = pooled_table(table, pool) if pool else table[..., None, :]
+        table = table.reshape(-1, *table.shape[-2:])
+        packed = self._fusable_threshold(made) if groups == 1 else None
+        y, inputs = self.graph.values[packed or made], x.channels // groups
+        target = _bits_for(y, y.channels) if packed else _floats_for(y)
+
+        parts = (node.weight if on_bits else node.weight_values).reshape(groups, y.channels // groups, inputs, -1)
+        for group, part in enumerate(parts):
+            if on_bits:
+                source = self.bits(index, group * inputs, (group + 1) * inputs)
+                fields = weights.bit_fields(part, node.levels, table, x.levels, pad_value)
+            else:
+                source = self.floats(index)
+                fields = weights.float_fields(part, table, pad_value)
+                fields.update(read=group * inputs, source_stride=4 * x.channels, source_positions=x.positions)
+            if packed and isinstance(threshold := self._node(packed), Threshold):
+                fields |= weights.threshold_fields(threshold.thresholds, threshold.falling)
+            self._add(fields.pop("kind"), source, target, write=group * len(part), **fields)
+        if packed:
+            self._bits[packed, 0, y.channels] = target
+        else:
+            self._floats[made] = target
+        self._fused.add(made)
+        self.microseconds += len(table) * table.shape[1] * node.weight.size / (600_000 if on_bits else 30_000)
+
+    def _read_by(self, node: Product) -> int:
+        """The value that a product reads. A dense layer reads through a flatten, unless that would waste most bits."""
+        source = self._before_reshapes(node.inputs[0])
+        through = source and not isinstance(node, Conv) and self.graph.values[source].channels >= 8
+        return source if through else node.inputs[0]
+
+    def _takes_bits(self, node: Product) -> bool:
+        return runs_on_bits(node, self.graph.values[node.inputs[0]])
+
+    def _only_reader(self, number: int) -> tuple[int, Node | None]:
+        readers = self.readers[number]
+        return (readers[0], self._node(readers[0])) if len(readers) == 1 else (0, None)
+
+    def _with_pool(self, number: int) -> tuple[int, tuple[int, ...]]:
+        """The value and size of a max-pool that the product can do as it goes, or else its own value and ()."""
+        pooled, node = self._only_reader(number)
+        if isinstance(node, Pool) and node.kind == "max" and not node.window.is_padded:
+            kernel = node.window.kernel
+            if kernel == node.window.stride and max(node.window.dilation) == 1 and math.prod(kernel) <= MAX_POOLED:
+                return pooled, kernel
+        return number, ()
+
+    def _fusable_threshold(self, number: int) -> int | None:
+        """The threshold that alone reads these sums, if all that read it in turn want its bits whole."""
+        packed, node = self._only_reader(number)
+        return packed if isinstance(node, Threshold) and node.repeat == 1 and self._only_as_bits(packed, packed) else None
+
+    def _only_as_bits(self, number: int, packed: int) -> bool:
+        def wants_bits(reader: int) -> bool:
+            node = self._node(reader)
+            if isinstance(node, Reshape) and number == packed:
+                return self._only_as_bits(reader, packed)
+            whole = isinstance(node, Product) and getattr(node, "groups", 1) == 1
+            return whole and isinstance(node, Product) and self._takes_bits(node) and self._read_by(node) == packed
+
+        return bool(self.readers[number]) and all(map(wants_bits, self.readers[number]))
+
+
+def _floats_for(value: Value) -> Buffer:
+    return Buffer(value.positions, 4 * value.channels)
+
+
+def _bits_for(value: Value, channels: int) -> Buffer:
+    return Buffer(value.positions, (len(value.levels) - 1) * bit_bytes(channels))
+
+
+def _rows_of(value: Value) -> dict[str, int]:
+    return {"source_stride": 4 * value.channels}
+
+
+def _table(x: Value, window: Window) -> np.ndarray:
+    return window_table(x.shape[1:], window.kernel, window.stride, window.dilation, window.margins)

@@ -1,0 +1,44 @@
+"""A product's weights and thresholds as the fields of a step."""
+
+from typing import Any
+
+import numpy as np
+
+from qnets.engine.choice import weight_planes
+from qnets.kernels.bit_weights import bit_product_fields
+from qnets.kernels.product import border_fields, product_fields
+from qnets.kernels.steps import Kind
+from qnets.kernels.tiles import arrange_floats, padded
+
+
+def bit_fields(
+    codes: np.ndarray, levels: tuple[float, ...], window: np.ndarray, input_levels: tuple[float, ...], pad_value: float
+) -> dict[str, Any]:
+    """For level indices (channel, input, tap)."""
+    counts = weight_planes(levels)
+    assert counts is not None
+    by_tap = np.ascontiguousarray(codes.transpose(0, 2, 1))
+    planes = np.stack([_packed(by_tap >= np.searchsorted(counts[:-1], plane + 1).item()) for plane in range(counts[-1])])
+    return bit_product_fields(planes, max(map(abs, levels)), codes.shape[1], window, input_levels, pad_value)
+
+
+def float_fields(weights: np.ndarray, window: np.ndarray, pad_value: float) -> dict[str, Any]:
+    """For float32 (channel, input, tap)."""
+    channels, inputs, taps = weights.shape
+    arranged = arrange_floats(weights.transpose(0, 2, 1).reshape(channels, -1))
+    return (
+        product_fields(Kind.FLOAT_PRODUCT, window, 4 * inputs, arranged)
+        | border_fields(np.zeros_like(window), np.zeros(channels), np.zeros((taps, 0)))
+        | {"gain": 1, "channels": channels, "padding": np.full(inputs, pad_value, np.float32)}
+    )
+
+
+def threshold_fields(thresholds: np.ndarray, falling: np.ndarray) -> dict[str, Any]:
+    """Spare lanes get NaN, so that their bits are clear whatever they hold."""
+    spare = np.full((len(thresholds), -len(falling) % 16), np.nan)
+    lanes = np.hstack([thresholds, spare]).astype(np.float32)
+    return {"thresholds": lanes, "falling": _packed(falling[None]), "planes": len(thresholds), "channels": len(falling)}
+
+
+def _packed(bits: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(padded(np.packbits(bits, axis=-1, bitorder="little"), 1, 2))

@@ -1,0 +1,64 @@
+"""`freeze`: from a trained model to a packed one."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from qnets.engine import PackedModel
+from qnets.freezing.builder import Builder, Signal
+from qnets.freezing.modules import ROWS, Lowering
+from qnets.freezing.stages import FreezeError, affine
+from qnets.graph import Graph, Node, Reshape, Threshold
+from qnets.layers.inspection import check_finite, check_module, evaluating
+
+
+def freeze(model: nn.Module, example: Any, *, classes: Sequence[str] | None = None) -> PackedModel:
+    """Folds a model into bits and thresholds that predict as `model.eval()` does in float32. The model is untouched.
+
+    Args:
+        model: Any module that torch.fx can trace, on any device, with one input and one output.
+        example: A batch (N, ...) of real inputs, which fixes the input's shape. If it is uint8, the packed model
+            takes 8-bit pixels and stands for `model(pixels / 255)`, with the scaling folded into its first layer.
+        classes: The names of the outputs, to be kept in the file.
+
+    Raises:
+        FreezeError: A layer has no frozen form. The message names it.
+        FloatingPointError: A weight or a statistic is not finite.
+    """
+    check_module(model)
+    if isinstance(example, tuple | list) and len(example) and torch.is_tensor(example[0]):
+        raise TypeError("the example must be a batch of inputs alone; from a pair (x, y), pass x")
+    example = torch.as_tensor(example).detach()
+    pixels = example.dtype == torch.uint8
+    if example.ndim < 2 or not len(example) or not (pixels or example.is_floating_point()):
+        raise ValueError(f"the example must be a float or uint8 batch (N, ...), got {example.dtype} {tuple(example.shape)}")
+    example = example[torch.arange(ROWS) % len(example)].cpu().float().contiguous()
+    model = copy.deepcopy(getattr(model, "_orig_mod", model)).cpu().float().requires_grad_(False)  # _orig_mod: if compiled
+    check_finite(model)
+
+    builder = Builder(example, pixels)
+    lowering, x = Lowering(builder), Signal(0, example)
+    with evaluating(model):
+        if pixels:
+            x = builder.then(x, affine("pixels", lambda values: values / 255, 1 / 255, 0.0))
+        result = lowering.module(model, "", x)
+        if not isinstance(result, Signal):
+            raise FreezeError("", f"it must return one tensor that depends on its input, not a {type(result).__name__}")
+        last = builder.number(result) or builder.add(Reshape(inputs=(0,), shape=result.shape))
+    nodes = _needed(builder.nodes, last)
+    missing = lowering.takes_missing and all(isinstance(node, Threshold) for node in nodes if 0 in node.inputs)
+    return PackedModel(Graph(builder.values[0].shape, nodes, pixels, missing, tuple(map(str, () if classes is None else classes))))
+
+
+def _needed(nodes: list[Node], last: int) -> tuple[Node, ...]:
+    """The nodes on which value `last` depends, numbered anew."""
+    needed = {0, last}
+    for number in range(last, 0, -1):
+        if number in needed:
+            needed.update(nodes[number - 1].inputs)
+    new = {number: index for index, number in enumerate(sorted(needed))}
+    return tuple(replace(nodes[n - 1], inputs=tuple(new[i] for i in nodes[n - 1].inputs)) for n in new if n)

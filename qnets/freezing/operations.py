@@ -1,0 +1,226 @@
+"""How each torch function and tensor method is lowered. torch's own modules arrive here as the functions they call."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qnets.freezing.builder import Builder, Signal
+from qnets.freezing.stages import LARGEST, FreezeError, Function, Stage, affine
+from qnets.graph import Activation, Conv, Dense, Join, Pool, Window
+from qnets.quantizers.base import along
+
+LOWERINGS: dict[str, Callable[..., Signal]] = {}
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call in the model: `result` is what it returned, and `apply` makes it again on another tensor."""
+
+    builder: Builder
+    name: str
+    function: str
+    result: Tensor
+    apply: Function
+
+    def require(self, condition: Any, reason: str) -> None:
+        if not condition:
+            raise FreezeError(self.name, reason)
+
+    def stage(self, x: Signal, kind: str = "", *parameters: Tensor | float, monotone: bool = True) -> Signal:
+        return self.builder.then(x, Stage(self.name, self.apply, kind, parameters, monotone=monotone))
+
+    def pool(self, x: Signal, kind: str, window: Window, result: Tensor | None = None) -> Signal:
+        result = self.result if result is None else result
+        if kind == "max":
+            return self.builder.max_pool(x, self.name, window, result)
+        return self.builder.emit(Pool(name=self.name, inputs=(self.builder.number(x),), kind=kind, window=window), result)
+
+
+def lowers(names: str) -> Callable[[Callable[..., Signal]], Callable[..., Signal]]:
+    """Registers a lowering by function name. It takes the `Call`, then the arguments as torch names them."""
+
+    def register(lowering: Callable[..., Signal]) -> Callable[..., Signal]:
+        LOWERINGS.update(dict.fromkeys(names.split(), lowering))
+        return lowering
+
+    return register
+
+
+@lowers("dropout dropout1d dropout2d dropout3d alpha_dropout contiguous clone detach float to")
+def _nothing(call: Call, x: Signal, *_: Any, **options: Any) -> Signal:
+    same = call.result.dtype == x.example.dtype and call.result.allclose(x.example, 0, 0, equal_nan=True)
+    call.require(same and not options.get("training"), f"{call.function} changes its input even in evaluation mode")
+    return x
+
+
+@lowers("flatten view reshape squeeze unsqueeze unflatten")
+def _reshape(call: Call, x: Signal, *_: Any, **__: Any) -> Signal:
+    call.require(len(call.result) == len(x.example) and call.result.ndim > 1, "it must keep the batch axis, and one more")
+    return Signal(x.value, call.result, x.stages)
+
+
+@lowers("relu relu6 hardtanh clamp clip clamp_min")
+def _clip(call: Call, x: Signal, *ends: Any, **options: Any) -> Signal:
+    call.require(not any(isinstance(end, Tensor | Signal) for end in (*ends, *options.values())), "its ends must be numbers")
+    return call.stage(x, "clip", *call.apply(torch.tensor([-LARGEST, LARGEST])).tolist())
+
+
+@lowers("leaky_relu")
+def _leaky_relu(call: Call, x: Signal, negative_slope: float = 0.01, inplace: bool = False) -> Signal:
+    return call.stage(x, "prelu", negative_slope, monotone=negative_slope >= 0)
+
+
+@lowers("prelu")
+def _prelu(call: Call, x: Signal, weight: Tensor) -> Signal:
+    return call.stage(x, "prelu", weight, monotone=bool((weight >= 0).all()))
+
+
+@lowers("tanh sigmoid silu gelu")
+def _smooth(call: Call, x: Signal, inplace: bool = False, approximate: str = "none") -> Signal:
+    call.require(approximate == "none", "only the exact GELU is supported")
+    return call.stage(x, call.function, monotone=call.function in ("tanh", "sigmoid"))
+
+
+@lowers("elu selu celu softplus softsign hardsigmoid")
+def _monotone(call: Call, x: Signal, *_: Any, **__: Any) -> Signal:
+    return call.stage(x)
+
+
+@lowers("softmax log_softmax")
+def _softmax(call: Call, x: Signal, dim: int | None = None, *_: Any, **__: Any) -> Signal:
+    call.require(dim is None or dim % call.result.ndim == 1, "a softmax must be over the channels")
+    none = np.zeros((0, x.shape[0]), np.float32)
+    node = Activation(name=call.name, inputs=(call.builder.number(x),), kind=call.function, parameters=none)
+    return call.builder.emit(node, call.result)
+
+
+@lowers("neg")
+def _negate(call: Call, x: Signal) -> Signal:
+    return call.stage(x, "affine", -1.0, 0.0)
+
+
+@lowers("add sub mul div truediv")
+def _arithmetic(call: Call, first: Any, second: Any) -> Signal:
+    if isinstance(first, Signal) and isinstance(second, Signal):
+        call.require(call.function in ("add", "sub"), f"{call.function} of two computed tensors is not supported")
+        if call.function == "sub":
+            second = call.builder.then(second, affine(call.name, operator.neg, -1.0, 0.0))
+        inputs = call.builder.number(first), call.builder.number(second)
+        return call.builder.emit(Join(name=call.name, inputs=inputs, kind="add"), call.result)
+
+    x, constant = (first, second) if isinstance(first, Signal) else (second, first)
+    constant = torch.as_tensor(constant).float()
+    shape = [1] * (call.result.ndim - constant.ndim) + list(constant.shape)
+    by_channel = call.result.shape == x.example.shape and shape[0] == 1 and constant.numel() == shape[1]
+    call.require(by_channel, f"its constant of shape {tuple(constant.shape)} must be one number, or one for each channel")
+    if call.function in ("div", "truediv"):
+        call.require(x is first, "dividing by a computed tensor is not supported")
+    numbers = constant.flatten()
+    scale, shift = {
+        "add": (1.0, numbers),
+        "sub": (1.0, -numbers) if x is first else (-1.0, numbers),
+        "mul": (numbers, 0.0),
+    }.get(call.function, (1 / numbers, 0.0))
+    operation = getattr(torch, call.function.removeprefix("true"))
+
+    def apply(y: Tensor) -> Tensor:  # not `call.apply`, whose constant may have the rank of a later reshape
+        return operation(y, along(numbers, y, 1)) if x is first else operation(along(numbers, y, 1), y)
+
+    return call.builder.then(x, affine(call.name, apply, scale, shift))
+
+
+@lowers("cat concat concatenate")
+def _concatenate(call: Call, tensors: Sequence[Any], dim: int = 0) -> Signal:
+    computed = all(isinstance(part, Signal) for part in tensors)
+    call.require(computed and dim % call.result.ndim == 1, "only computed tensors can be joined, along the channels")
+    return call.builder.emit(Join(name=call.name, inputs=tuple(map(call.builder.number, tensors)), kind="concat"), call.result)
+
+
+def _window(x: Signal, kernel: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1) -> Window:
+    sizes = (np.broadcast_to(size, len(x.shape) - 1).tolist() for size in (kernel, stride or kernel, dilation, padding, padding))
+    return Window(*map(tuple, sizes))
+
+
+def _reaching(window: Window, x: Signal, result: Tensor) -> Window:
+    """With enough padding at the end for this many outputs, as `ceil_mode` and "same" padding need."""
+    axes = zip(x.shape[1:], result.shape[2:], window.kernel, window.stride, window.dilation, window.margins, strict=True)
+    after = tuple(max(b, (count - 1) * step + gap * (k - 1) + 1 - n - a) for n, count, k, step, gap, (a, b) in axes)
+    return Window(window.kernel, window.stride, window.dilation, window.before, after)
+
+
+@lowers("max_pool1d max_pool2d max_pool3d")
+def _max_pool(call: Call, x: Signal, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, *_: Any, **__: Any) -> Signal:
+    return call.pool(x, "max", _reaching(_window(x, kernel_size, stride, padding, dilation), x, call.result))
+
+
+@lowers("avg_pool1d avg_pool2d avg_pool3d")
+def _average_pool(
+    call: Call, x: Signal, kernel_size: Any, stride: Any = None, padding: Any = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor_override: int | None = None,
+) -> Signal:  # fmt: skip
+    window = _window(x, kernel_size, stride, padding)
+    plain = _reaching(window, x, call.result) == window and (count_include_pad or not window.is_padded)
+    call.require(plain and not divisor_override, "an average pool must divide every window by the kernel's size")
+    return call.pool(x, "mean", window)
+
+
+@lowers(" ".join(f"adaptive_{kind}_pool{dims}d" for kind in ("avg", "max") for dims in (1, 2, 3)))
+def _adaptive_pool(call: Call, x: Signal, *_: Any, **__: Any) -> Signal:
+    kernel, left = np.divmod(x.shape[1:], call.result.shape[2:])
+    call.require(not left.any(), f"its output size must divide its input's, {x.shape[1:]}")
+    return call.pool(x, "max" if "max" in call.function else "mean", _window(x, kernel))
+
+
+@lowers("mean amax")
+def _reduce(call: Call, x: Signal, dim: Any = (), keepdim: bool = False) -> Signal:
+    axes = {int(axis) % x.example.ndim for axis in np.atleast_1d(dim)}
+    call.require(axes and min(axes) >= 2, f"{call.function} must be over spatial axes")
+    kernel = [length if axis in axes else 1 for axis, length in enumerate(x.shape[1:], 2)]
+    kept = call.result.reshape(len(call.result), x.shape[0], *np.floor_divide(x.shape[1:], kernel))
+    pooled = call.pool(x, "max" if call.function == "amax" else "mean", _window(x, kernel), kept)
+    return Signal(pooled.value, call.result, pooled.stages)
+
+
+@lowers("linear")
+def _linear(call: Call, x: Signal, weight: Tensor, bias: Tensor | None = None) -> Signal:
+    call.require(len(x.shape) == 1, f"a dense layer freezes only on flat rows, not on the shape {x.shape}")
+    sums = call.builder.product(x, Dense(name=call.name, **weight_fields(call.name, weight)), functional.linear(x.example, weight))
+    return shifted(call.builder, call.name, sums, bias)
+
+
+@lowers("conv1d conv2d conv3d")
+def _convolution(
+    call: Call, x: Signal, weight: Tensor, bias: Tensor | None = None, stride: Any = 1, padding: Any = 0,
+    dilation: Any = 1, groups: int = 1,
+) -> Signal:  # fmt: skip
+    sums = getattr(functional, call.function)(x.example, weight, None, stride, padding, dilation, groups)
+    if isinstance(padding, str):
+        padding = np.multiply(dilation, np.subtract(weight.shape[2:], 1)) // 2 if padding == "same" else 0
+    window = _reaching(_window(x, weight.shape[2:], stride, padding, dilation), x, sums)
+    node = Conv(name=call.name, window=window, groups=groups, **weight_fields(call.name, weight))
+    return shifted(call.builder, call.name, call.builder.product(x, node, sums), bias)
+
+
+def weight_fields(name: str, weight: Any, levels: tuple[float, ...] = ()) -> dict[str, Any]:
+    """A product's `weight` and `levels`."""
+    if not isinstance(weight, Tensor):
+        raise FreezeError(name, "its weights depend on the input")
+    if not levels:
+        return {"weight": weight.detach().numpy().copy()}
+    table = torch.tensor(levels)
+    codes = torch.bucketize(weight.contiguous(), table.unfold(0, 2, 1).mean(1), out_int32=True)
+    if (table[codes] - weight).abs_().max() > 1e-6 * table.abs().max():
+        raise FreezeError(name, f"its weight quantizer returns values that are not among its levels {levels}")
+    return {"weight": codes.to(torch.uint8).numpy(), "levels": levels}
+
+
+def shifted(builder: Builder, name: str, x: Signal, bias: Tensor | None) -> Signal:
+    if bias is None:
+        return x
+    return builder.then(x, affine(name, lambda y: y + along(bias, y, 1), 1.0, bias))

@@ -1,0 +1,61 @@
+"""Folding by evaluation: a channel's tail is a step function of one number, and bisection finds its steps.
+
+The real modules are asked, so negative and zero scales, ties and users' own quantizers need no code of their own.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qnets.freezing.stages import FreezeError, Function, Stage, chained
+from qnets.graph import Threshold, Value, reference
+
+FLOAT_LIMIT = 2.0**60  # far enough out for any real value, and short of overflow in a batchnorm
+
+
+def evaluate(function: Function, rows: Tensor, x: Value) -> Tensor:
+    """A function of (N, C, ...) on numbers (probes, C), shaped as it expects. This one layout defines all ties."""
+    return function(rows.reshape(*rows.shape, *[1] * (len(x.shape) - 1))).reshape(len(rows), -1)
+
+
+def falling_channels(function: Function, x: Value) -> Tensor:
+    limit = FLOAT_LIMIT if x.bound is None else float(x.bound)
+    low, high = evaluate(function, torch.tensor([[-limit], [limit]]).repeat(1, x.channels), x)
+    return high < low
+
+
+def fold(stages: tuple[Stage, ...], source: int, x: Value, example: Tensor, probes: int = 2**17) -> Threshold:
+    """The node for monotone stages that end in a quantizer. `example` is a real input of theirs.
+
+    The node is then tested on about `probes` numbers from all over the range.
+    """
+    name, levels, function = stages[-1].name, stages[-1].levels, chained(stages)
+    whole = x.bound is not None
+    midpoints = torch.tensor(levels).unfold(0, 2, 1).mean(1, keepdim=True)
+    falling = falling_channels(function, x)
+
+    # `low` is always before a step and `high` at or after it. One past either end stands for "never".
+    limit = x.bound if x.bound is not None else int(np.float32(FLOAT_LIMIT).view(np.int32))
+    low = torch.full((len(midpoints), x.channels), -limit - 1)
+    high = -low
+    for _ in range((2 * limit + 2).bit_length()):
+        middle = (low + high + 1) // 2
+        stepped = (evaluate(function, _numbers(middle, whole), x) > midpoints) != falling
+        low, high = low.where(stepped, middle), middle.where(stepped, high)
+    thresholds = _numbers(high, whole).masked_fill(high <= -limit, -torch.inf).masked_fill(high > limit, torch.inf)
+    node = Threshold(name=name, inputs=(source,), thresholds=thresholds.numpy(), falling=falling.numpy(), levels=levels)
+
+    reach = float(x.bound if x.bound is not None else 2 * example.nan_to_num().abs().max() + 4)
+    spread = torch.linspace(-reach, reach, max(33, probes // x.channels // len(midpoints)))[:, None].repeat(1, x.channels)
+    spread = spread.round() if whole else spread
+    found = reference.apply(node, spread.numpy())
+    if not np.allclose(found, evaluate(function, spread, x), rtol=1e-6, atol=0):
+        raise FreezeError(
+            name, f"a quantizer of activations must map each element on its own, in order, to its levels {levels}"
+        )
+    return node
+
+
+def _numbers(keys: Tensor, whole: bool) -> Tensor:
+    """The keys as floats; or the floats whose bits they are, which ascend as the keys do."""
+    return keys.float() if whole else keys.abs().int().view(torch.float32) * keys.sign()

@@ -1,0 +1,72 @@
+"""A whole frozen network."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from qnets.graph.nodes import Conv, Node, Pool, Product, Shape, Value, require
+
+MAX_NODES = 4096
+MAX_TOTAL = 2**29  # of weights; and of the elements in all values and windows, which bounds an engine's memory
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in an order in which they can run. The last one's output is the result. It is checked when made.
+
+    Attributes:
+        input_shape: That of one example.
+        nodes: The operations.
+        pixels: Whether the input is 8-bit pixels, from 0 to 255.
+        missing: Whether the input may hold NaN, for a missing feature.
+        classes: The names of the outputs, if known.
+        values: The input, then each node's output.
+    """
+
+    input_shape: Shape
+    nodes: tuple[Node, ...]
+    pixels: bool = False
+    missing: bool = False
+    classes: tuple[str, ...] = ()
+    values: tuple[Value, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        require(1 <= len(self.nodes) <= MAX_NODES, f"a graph has 1 to {MAX_NODES} nodes, not {len(self.nodes)}")
+        require(type(self.pixels) is type(self.missing) is bool, "the input's kind is not valid")
+        values = [input_value(self.input_shape, self.pixels)]
+        elements = weights = 0
+        for node in self.nodes:
+            try:
+                known = all(type(index) is int and 0 <= index < len(values) for index in node.inputs)
+                require(known and isinstance(node.name, str), "it reads a value that does not come before it")
+                values.append(node.output(*(values[index] for index in node.inputs)))
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"layer {node.name!r}: {error}") from error
+            taps = math.prod(node.window.kernel) if isinstance(node, Conv | Pool) else 0
+            elements += values[-1].size + taps * values[-1].positions
+            weights += node.weight.size if isinstance(node, Product) else 0
+            require(max(elements, weights) <= MAX_TOTAL, f"the network is past the limit of {MAX_TOTAL} weights or elements")
+        named = isinstance(self.classes, tuple) and all(isinstance(name, str) for name in self.classes)
+        require(named and len(self.classes) in (0, values[-1].channels), f"expected {values[-1].channels} class names")
+        object.__setattr__(self, "values", tuple(values))
+
+    def readers(self) -> list[list[int]]:
+        """For each value, the numbers of the values that are made from it."""
+        found: list[list[int]] = [[] for _ in self.values]
+        for number, node in enumerate(self.nodes, 1):
+            for index in node.inputs:
+                found[index].append(number)
+        return found
+
+
+def input_value(shape: Shape, pixels: bool) -> Value:
+    return Value(shape, bound=255 if pixels else None)
+
+
+def stored_bytes(node: Node) -> int:
+    """The size of a node's weights, thresholds and other numbers in a file."""
+    if isinstance(node, Product):
+        return math.ceil(node.weight.size / 8) * node.weight_bits
+    arrays = [value for value in vars(node).values() if isinstance(value, np.ndarray)]
+    return sum(math.ceil(array.size / 8) if array.dtype == bool else array.nbytes for array in arrays)

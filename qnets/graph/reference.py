@@ -1,0 +1,80 @@
+"""What a graph means, in plain NumPy. Every engine and exporter is tested against this."""
+
+import math
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from qnets.graph.network import Graph
+from qnets.graph.nodes import Activation, Affine, Conv, Dense, Join, Node, Pool, Reshape, Threshold, Window
+
+
+def run(graph: Graph, x: np.ndarray) -> list[np.ndarray]:
+    """Every value of the graph for a batch: the input first and the result last."""
+    values = [np.asarray(x, np.float32)]
+    for node in graph.nodes:
+        values.append(apply(node, *(values[index] for index in node.inputs)))
+    return values
+
+
+def apply(node: Node, *inputs: np.ndarray) -> np.ndarray:
+    """One node on a batch, computed in float64 and rounded to float32."""
+    return _apply(node, *(x.astype(np.float64) for x in inputs)).astype(np.float32)
+
+
+def _apply(node: Node, x: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    match node:
+        case Dense():
+            return x @ node.weight_values.T
+        case Conv():
+            windows, spatial = _windows(x, node.window, node.pad_value), x.ndim - 2
+            summed = [1, *range(-spatial, 0)]
+            groups = zip(np.split(windows, node.groups, 1), np.split(node.weight_values, node.groups), strict=True)
+            return np.moveaxis(np.concatenate([np.tensordot(a, w, (summed, summed)) for a, w in groups], -1), -1, 1)
+        case Threshold():
+            x = x.repeat(node.repeat, 1)
+            passed = sum((x >= _along(row, x)) ^ _along(node.falling, x) for row in node.thresholds)
+            return np.array(node.levels)[passed]
+        case Affine():
+            return x * _along(node.scale, x) + _along(node.shift, x)
+        case Activation():
+            return _activate(node.kind, x, *(_along(row, x) for row in node.parameters))
+        case Pool():
+            taps = tuple(range(2 - x.ndim, 0))
+            return _windows(x, node.window, -np.inf).max(taps) if node.kind == "max" else _windows(x, node.window, 0).mean(taps)
+        case Reshape():
+            return x.reshape(len(x), *node.shape)
+        case Join():
+            return x + others[0] if node.kind == "add" else np.concatenate([x, *others], 1)
+    raise TypeError(f"there is no node {type(node).__name__}")
+
+
+def _along(values: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return values.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _windows(x: np.ndarray, window: Window, fill: float) -> np.ndarray:
+    """(N, C, *output size, *kernel)"""
+    padded = np.pad(x, [(0, 0), (0, 0), *window.margins], constant_values=fill)
+    spans = [gap * (k - 1) + 1 for k, gap in zip(window.kernel, window.dilation, strict=True)]
+    views = sliding_window_view(padded, tuple(spans), tuple(range(2, x.ndim)))
+    return views[(..., *(slice(None, None, step) for step in window.stride + window.dilation))]
+
+
+def _activate(kind: str, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
+    match kind:
+        case "clip":
+            return np.clip(x, parameters[0], parameters[1])
+        case "prelu":
+            return np.where(x > 0, x, parameters[0] * x)
+        case "tanh":
+            return np.tanh(x)
+        case "sigmoid":
+            return np.exp(-np.logaddexp(0, -x))
+        case "silu":
+            return x * _activate("sigmoid", x)
+        case "gelu":
+            return x * np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
+        case "softmax":
+            return np.exp(_activate("log_softmax", x))
+    return x - np.logaddexp.reduce(x, 1, keepdims=True)

@@ -1,0 +1,119 @@
+"""Plots. Each returns a matplotlib figure and needs no display; `save` writes one."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from qnets.files import StrPath, replacing
+from qnets.training import History
+
+Histories = History | Mapping[str, History]
+
+
+def accuracy_curves(histories: Histories, title: str = "") -> Figure:
+    """Accuracy against epoch, train above test, with a curve for each named history.
+
+    The axis suits the trained epochs, so the untrained epoch 0 may lie below it.
+    """
+    return _curves(histories, title, "accuracy", "train_acc", "test_acc")
+
+
+def loss_curves(histories: Histories, title: str = "") -> Figure:
+    """Loss against epoch, laid out as `accuracy_curves`."""
+    return _curves(histories, title, "loss", "losses", "test_losses")
+
+
+def _curves(histories: Histories, title: str, quantity: str, train_field: str, test_field: str) -> Figure:
+    named = {"model": histories} if isinstance(histories, History) else histories
+    if not any(history.times for history in named.values()):
+        raise ValueError("there is nothing to plot: no history has a measurement")
+    rows = next(iter(named.values())).train_rows
+    panels = {f"Train {quantity}" + (f" ({rows:,} rows)" if rows else ""): train_field}
+    if any(history.test_acc for history in named.values()):
+        panels[f"Test {quantity}"] = test_field
+    figure = Figure(figsize=(7, 0.6 + 2.9 * len(panels)), layout="constrained")
+    figure.suptitle(_literal(title))
+    axes = figure.subplots(len(panels), sharex=True, sharey=True, squeeze=False)[:, 0]
+    style, trained = ".2%" if quantity == "accuracy" else ".3f", []
+    for axis, (label, field) in zip(axes, panels.items(), strict=True):
+        curves = {name: values for name, history in named.items() if (values := getattr(history, field))}
+        lines = [axis.plot(values, marker="o", markersize=3.5)[0] for values in curves.values()]
+        axis.legend(lines, [f"{_literal(name)}: {values[-1]:{style}}" for name, values in curves.items()])
+        axis.set_ylabel(label)
+        axis.grid(alpha=0.3)
+        trained += [value for values in curves.values() for value in values[1:]]
+    axes[-1].set_xlabel("Epoch")
+    axes[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
+    if quantity == "accuracy":
+        axes[-1].yaxis.set_major_formatter(PercentFormatter(1))
+        if trained:
+            margin = max(0.005, (max(trained) - min(trained)) / 4)
+            axes[-1].set_ylim(max(0, min(trained) - margin), min(1 + margin / 8, max(trained) + margin))
+    return figure
+
+
+def image_grid(images: Any, labels: Any = None, classes: Sequence[str] | None = None, columns: int = 8) -> Figure:
+    """The first 64 of some images (N, 1 or 3, H, W), each titled with its label or its class's name."""
+    images = _array(images[:64]).astype(np.float32)
+    if images.ndim != 4 or images.shape[1] not in (1, 3) or not len(images):
+        raise ValueError(f"expected images shaped (N, 1, H, W) or (N, 3, H, W), channels first, got {images.shape}")
+    images = (images - images.min()) / (np.ptp(images) or 1)
+    columns = min(columns, len(images))
+    rows = math.ceil(len(images) / columns)
+    figure = Figure(figsize=(1.1 * columns, 1.3 * rows), layout="constrained")
+    for index, image in enumerate(images):
+        axis = figure.add_subplot(rows, columns, index + 1)
+        axis.imshow(image.transpose(1, 2, 0), cmap="gray", vmin=0, vmax=1)
+        axis.set_axis_off()
+        if labels is not None:
+            label = _indices(labels[index : index + 1])[0]
+            axis.set_title(_literal(label if classes is None else classes[label]), fontsize=9)
+    return figure
+
+
+def confusion_matrix(labels: Any, predictions: Any, classes: Sequence[str] | None = None) -> Figure:
+    """Counts of each true class (rows) against each predicted one. Both may be indices, one-hot rows or logits."""
+    labels, predictions = _indices(labels), _indices(predictions)
+    if len(labels) != len(predictions) or not len(labels):
+        raise ValueError(f"expected a prediction for each label, got {len(predictions)} for {len(labels)}")
+    highest, lowest = max(labels.max(), predictions.max()), min(labels.min(), predictions.min())
+    names = [_literal(name) for name in (range(highest + 1) if classes is None else classes)]
+    if lowest < 0 or highest >= len(names):
+        raise ValueError(f"classes run from {lowest} to {highest}, but must lie from 0 to {len(names) - 1}")
+    counts = np.bincount(labels * len(names) + predictions, minlength=len(names) ** 2).reshape(len(names), -1)
+    figure = Figure(figsize=(6.5, 6), layout="constrained")
+    axis = figure.add_subplot(xlabel="Predicted", ylabel="True")
+    axis.imshow(counts, cmap="Blues")
+    if len(names) <= 30:  # more would not be legible
+        axis.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
+        axis.set_yticks(range(len(names)), names)
+        for (row, column), count in np.ndenumerate(counts):
+            colour = "white" if count > counts.max() / 2 else "black"
+            axis.text(column, row, str(count), ha="center", va="center", color=colour, fontsize=min(8, 120 / len(names)))
+    return figure
+
+
+def save(figure: Figure, path: StrPath) -> None:
+    """Writes a figure in the format of the path's suffix, without risk to a file that is there."""
+    with replacing(path) as file:
+        figure.savefig(file, format=Path(path).suffix[1:] or "png", dpi=120)
+
+
+def _literal(text: Any) -> str:
+    """matplotlib reads what stands between dollar signs as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def _array(values: Any) -> np.ndarray:
+    return values.detach().cpu().float().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+
+
+def _indices(values: Any) -> np.ndarray:
+    values = _array(values)
+    return values.argmax(1) if values.ndim == 2 and values.shape[1] > 1 else values.ravel().astype(int)

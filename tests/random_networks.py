@@ -1,0 +1,88 @@
+"""Seeded random architectures with awkward batchnorms, for every test that has the model or the reference as oracle."""
+
+import random
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from qnets import Binarize, Heaviside, LearnedSign, QuantConv, QuantDense, Scaled, Sign, Ternary
+
+
+class Branches(nn.Module):
+    """Two layers on one input, joined by a sum or side by side."""
+
+    def __init__(self, left, right, add):
+        super().__init__()
+        self.left, self.right, self.add = left, right, add
+
+    def forward(self, x):
+        return self.left(x) + self.right(x) if self.add else torch.cat([self.left(x), self.right(x)], dim=1)
+
+
+def random_network(seed, dims=None):
+    """(model, batch). Every product has quantized inputs and weights, so the frozen bits must be exact."""
+    pick = random.Random(seed).choice
+    torch.manual_seed(seed)
+    dims = pick([0, 1, 2, 2, 2, 3]) if dims is None else dims
+    x = torch.randn(37, pick([1, 3, 8, 40]), *(pick([7, 10, 13] if dims < 3 else [6]) for _ in range(dims)))
+
+    def quantizer():
+        return pick([Sign(), Sign(), Heaviside(), Ternary(0.5)])
+
+    def options():
+        weights = pick([Sign(), Sign(), Ternary(), Heaviside(), Scaled(Sign()), Scaled(Ternary(), learned=True)])
+        return {"weight_quantizer": weights, "output_quantizer": quantizer(), "bias": pick([False, False, True])}
+
+    def width():
+        return pick([1, 5, 16, 33, 64, 70])
+
+    layers = [pick([Binarize(0.1), Sign(), Heaviside(), Ternary(0.4)])]
+
+    def shape():
+        return nn.Sequential(*layers).eval()(x[:2]).shape[1:]
+
+    for _ in range(pick([1, 2, 3]) if dims else 0):
+        channels, *size = shape()
+        groups = pick([1, 1, 1, channels, *(g for g in (2, 3) if channels % g == 0)])
+        outputs = width() if groups == 1 else groups * pick([1, 2] if groups > 3 else [1, 9, 16])
+        roomy = min(size) >= 6
+        kernel = tuple(pick([1, 2, 3] if roomy else [1]) for _ in size)
+        geometry = {"groups": groups, "pad_value": pick([0, 0, 1, -1]), "padding": "same"}
+        style = pick(["fused", "fused", "larq", "pool last", "branches"])
+        if style == "branches":
+            sides = (QuantConv(channels, outputs, kernel, **geometry, **options()) for _ in range(2))
+            layers += [Branches(*sides, add=pick([False, True])), *pick([[], [quantizer()]])]
+            continue
+        geometry |= pick([{}, {"stride": 2}, {"dilation": 2}, {"padding": 0}, {"padding": 1}])
+        pool = getattr(nn, f"MaxPool{dims}d")(*pick([(2,), (2,), (3, 2, 1)])) if roomy else nn.Identity()
+        if style == "fused":
+            activation = pick([None, nn.Hardtanh(), nn.PReLU(outputs)])
+            layers += [QuantConv(channels, outputs, kernel, activation, pool=pick([None, pool]), **geometry, **options())]
+        else:
+            bare = options() | {"output_quantizer": None, "batchnorm": False}
+            tail = [getattr(nn, f"BatchNorm{dims}d")(outputs), pick([quantizer(), LearnedSign(outputs)])]
+            tail.insert(pick([0, 1]) if style == "larq" else 2, pool)
+            layers += [QuantConv(channels, outputs, kernel, **geometry, **bare), *tail]
+    layers += [nn.Flatten()]
+    for _ in range(pick([0, 1, 2])):
+        layers += [QuantDense(shape()[0], width(), **options())]
+    layers += [QuantDense(shape()[0], pick([3, 10]), **options() | {"output_quantizer": None})]
+    return with_awkward_statistics(nn.Sequential(*layers), x), x
+
+
+@torch.no_grad()
+def with_awkward_statistics(model, x):
+    """Real statistics, then scales that are negative, zero and tiny, and means that sums can hit exactly."""
+    norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+    for norm in norms:
+        norm.momentum = 1.0
+        norm.weight.copy_(torch.tensor([1.0, 0.7, 1.3, -1, -0.6, 0, 1e-30])[torch.randint(7, norm.weight.shape)])
+        norm.bias.normal_(0, 0.3).mul_(torch.rand_like(norm.bias) < 0.5)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("scale", "activation.weight", "threshold")):
+            parameter.normal_(0.2, 0.3)
+    model.train()(x)
+    for norm in norms:
+        norm.running_mean.copy_(norm.running_mean.where(norm.bias != 0, norm.running_mean.round()))
+    return model.eval()
