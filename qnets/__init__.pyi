@@ -1,3 +1,4 @@
+from . import export as export
 from . import data as data
 from . import layers as layers
 from . import models as models

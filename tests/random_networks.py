@@ -4,9 +4,10 @@ import random
 
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from qnets import Binarize, Heaviside, LearnedSign, QuantConv, QuantDense, Scaled, Sign, Ternary
+from qnets import Binarize, Heaviside, LearnedSign, Normalize, QuantConv, QuantDense, Scaled, ShiftedPReLU, Sign, Ternary
 
 
 class Branches(nn.Module):
@@ -86,3 +87,31 @@ def with_awkward_statistics(model, x):
     for norm in norms:
         norm.running_mean.copy_(norm.running_mean.where(norm.bias != 0, norm.running_mean.round()))
     return model.eval()
+
+
+class FloatMedley(nn.Module):
+    """Every float operation that freezes, in a custom forward."""
+
+    def __init__(self):
+        super().__init__()
+        self.scaling = Normalize([0.1, 0.2, 0.3], [0.5, 1, 2])
+        self.stem = nn.Conv2d(3, 12, (4, 3), padding="same")
+        self.depthwise = nn.Conv2d(12, 24, 3, 2, 1, groups=12)
+        self.grouped = nn.Sequential(nn.Conv2d(24, 18, 2, groups=3, bias=False), nn.BatchNorm2d(18), ShiftedPReLU(18))
+        self.gain = nn.Parameter(torch.randn(18, 1, 1))
+        self.head = nn.Sequential(nn.Dropout(), nn.Linear(18 + 24 + 72, 20), nn.GELU(), nn.Linear(20, 5))
+
+    def forward(self, x):
+        x = functional.max_pool2d(self.stem(self.scaling(x)), 2, ceil_mode=True)
+        x = functional.silu(self.depthwise(functional.leaky_relu(x, 0.2)))
+        y = self.grouped(x - functional.avg_pool2d(x, 3, 1, 1).sigmoid()) * self.gain
+        y = 1 - torch.relu(y) / 2
+        flat = functional.adaptive_avg_pool2d(y.tanh(), 2).view(len(y), -1)
+        joined = torch.cat([y.mean((2, 3)), x.amax((2, 3)).clamp(-0.1, 0.2), flat], 1)
+        return self.head(joined.reshape(x.size(0), 6, -1).softmax(1).flatten(1) * 9).log_softmax(-1)
+
+
+def float_network(seed):
+    torch.manual_seed(seed)
+    x = torch.randn(5, 3, 17, 19)
+    return with_awkward_statistics(FloatMedley(), x), x

@@ -19,17 +19,17 @@ class Buffer:
         self.first, self.last = step if self.first < 0 else self.first, step
 
 
-def place(buffers: list[Buffer], images: int) -> int:
-    """Gives each buffer the lowest `start` that is free while it is in use. Returns the arena's size in bytes."""
+def place(buffers: list[Buffer], images: int, alignment: int = 64) -> int:
+    """Gives each buffer the lowest `start` that is free while it is in use. Returns the arena's size."""
     live: list[tuple[int, int, Buffer]] = []
     size = 0
     for buffer in sorted(buffers, key=lambda buffer: buffer.first):
         live = sorted((entry for entry in live if entry[2].last >= buffer.first), key=lambda entry: entry[0])
-        length, buffer.start = round_up(images * buffer.positions * buffer.stride, 64), 0
+        length, buffer.start = round_up(images * buffer.positions * buffer.stride, alignment), 0
         for start, end, _ in live:
             if buffer.start + length <= start:
                 break
             buffer.start = end
         live.append((buffer.start, buffer.start + length, buffer))
         size = max(size, buffer.start + length)
-    return size + 128  # for aligning the start, and for vectors that overrun the end
+    return size

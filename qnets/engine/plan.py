@@ -51,7 +51,7 @@ class Plan:
         ends = [draft[end] for draft in self._drafts for end in ("source", "other", "target")]
         buffers = list(dict.fromkeys(buffer for buffer, _ in ends[2:-1]))  # all but the caller's input and output
         self.at_once = max(1, min(MOST_AT_ONCE, CACHE_BYTES // place(buffers, 1)))
-        self.arena_bytes = place(buffers, self.at_once)
+        self.arena_bytes = place(buffers, self.at_once) + 128  # for aligning the start, and for vectors that overrun
         self.scratch_bytes = max(
             scratch_bytes(draft.get("patch_stride", 0), draft["kind"] != Kind.FLOAT_PRODUCT) for draft in self._drafts
         )

@@ -1,0 +1,3 @@
+from qnets.cli import main
+
+raise SystemExit(main())

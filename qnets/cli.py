@@ -1,0 +1,147 @@
+"""The `qnets` command. Each subcommand imports what it needs, so that `--help` answers at once."""
+
+import argparse
+import itertools
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import qnets
+
+DATA_SETS = ("mnist", "mnist-sample", "fashion-mnist", "cifar10")
+SUFFIXES = {"onnx": ".onnx", "qonnx": ".qonnx.onnx", "c": ".c", "rules": ".rules.txt"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="qnets", description="Train, inspect, run and export binary and ternary networks.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Any, takes_model: bool = True) -> argparse.ArgumentParser:
+        added = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        added.set_defaults(run=run)
+        if takes_model:
+            added.add_argument("model", type=Path, metavar="MODEL.qnet")
+        return added
+
+    options = command(compare, takes_model=False)
+    options.add_argument("data", help=f"{', '.join(DATA_SETS)}, or a folder with a subfolder of images for each class")
+    options.add_argument("--epochs", type=_positive, default=15)
+    options.add_argument("--seed", type=int, default=0)
+    command(info)
+    options = command(predict)
+    options.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="one CSV file, or images and folders of them")
+    options.add_argument("--ignore", action="append", default=[], metavar="COLUMN", help="a column that is no feature")
+    options.add_argument("-o", "--output", type=Path, help="the CSV file to write; standard output by default")
+    options = command(export)
+    options.add_argument("--to", required=True, choices=SUFFIXES)
+    options.add_argument("-o", "--output", type=Path, help="by default, a new file named after the model, in this folder")
+    options = command(bench)
+    options.add_argument("--batch-size", type=_positive, nargs="+", default=[1, 256])
+    options.add_argument("--threads", type=_positive)
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        options.run(options)
+    except BrokenPipeError:  # the reader, such as `head`, has what it wants
+        sys.stdout = None
+    except (OSError, ValueError, TypeError, FloatingPointError, ModuleNotFoundError, MemoryError) as error:
+        print(f"qnets: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def compare(options: argparse.Namespace) -> None:
+    """Train a float and a binary network, and write the plot and the packed model into this folder."""
+    name = options.data if options.data in DATA_SETS else Path(options.data).resolve().name
+    if options.data not in DATA_SETS and not Path(options.data).is_dir():
+        raise ValueError(f"{options.data!r} is neither a folder nor one of {', '.join(DATA_SETS)}")
+    import torch
+
+    if options.data in DATA_SETS:
+        train, test = getattr(qnets.data, name.replace("-", "_"))()
+    else:
+        train, test = qnets.data.image_folder(options.data, size=32, batch_size=64)
+    torch.manual_seed(options.seed)
+    builder: Any = {"mnist": qnets.models.mlp, "mnist-sample": qnets.models.mlp, "fashion-mnist": qnets.models.mnist_cnn}.get(options.data)
+    shape = {} if builder else {"in_channels": train.x.shape[1], "classes": len(train.classes)}
+    models = {kind: (builder or qnets.models.small_cifar)(kind == "binary", **shape) for kind in ("float", "binary")}
+    comparison = qnets.compare(models, train.augmented() if name == "cifar10" else train, test, epochs=options.epochs)
+    print(comparison)
+    if any(history.interrupted for history in comparison.histories.values()) and "binary" not in comparison.results:
+        raise KeyboardInterrupt
+    plot, model = _unused(name, ".png", ".qnet")
+    qnets.freeze(models["binary"], test.x, classes=test.classes).save(model)
+    comparison.plot(plot, name)
+    print(f"Wrote {plot} and {model}")
+
+
+def info(options: argparse.Namespace) -> None:
+    """Show a model's layers, kernels and size."""
+    print(qnets.load(options.model))
+
+
+def predict(options: argparse.Namespace) -> None:
+    """Classify the rows of a CSV file, or images, to CSV."""
+    from qnets.files import replacing
+    from qnets.predicting import predictions_csv
+
+    if options.output and options.output.resolve() in [path.resolve() for path in (options.model, *options.inputs)]:
+        raise ValueError(f"the output would replace the input {options.output}")
+    text = predictions_csv(qnets.load(options.model), options.inputs, options.ignore)
+    if options.output is None:
+        sys.stdout.write(text)
+        return
+    with replacing(options.output) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def export(options: argparse.Namespace) -> None:
+    """Write a model as ONNX, QONNX, C or rules."""
+    path = options.output or _unused(options.model.stem, SUFFIXES[options.to], *[".h"] * (options.to == "c"))[0]
+    if path.resolve() == options.model.resolve():
+        raise ValueError(f"the output would replace the model {options.model}")
+    written = getattr(qnets.export, f"to_{options.to}")(qnets.load(options.model), path)
+    print("Wrote", " and ".join(map(str, written if options.to == "c" else [path])))
+
+
+def bench(options: argparse.Namespace) -> None:
+    """Time a model on random inputs."""
+    import functools
+    import statistics
+
+    import numpy as np
+
+    from qnets.timing import take_turns
+
+    packed = qnets.load(options.model)
+    packed.threads = options.threads or packed.threads
+    for size in options.batch_size:
+        pixels = np.random.default_rng(0).integers(0, 256, (size, *packed.graph.input_shape), np.uint8)
+        call = functools.partial(packed, pixels if packed.graph.pixels else pixels / np.float32(255))
+        seconds = statistics.median(take_turns({"": call})[""])
+        print(f"batch {size}, up to {packed.threads} threads: {seconds * 1e3:.3f} ms a call, {size / seconds:,.0f} a second")
+
+
+def _unused(stem: str, *suffixes: str) -> list[Path]:
+    """Paths in this folder, numbered if need be, so that a name we chose never replaces a user's file."""
+    for number in itertools.count(1):
+        paths = [Path(f"{stem}-{number}{suffix}" if number > 1 else stem + suffix) for suffix in suffixes]
+        if not any(path.exists() for path in paths):
+            break
+    return paths

@@ -1,0 +1,146 @@
+"""The header, and the functions that users call."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+
+from qnets.engine import PackedModel
+from qnets.export.c.memory import Memory
+from qnets.export.c.rows import Rows
+from qnets.export.c.text import array, block, identifier, lines, loop, string
+from qnets.export.common import graph_of
+from qnets.files import StrPath, replacing
+from qnets.graph import Activation, Affine, Graph
+
+HEADER = """\
+/* Written by qnets. The input is {shape}, channels first; the scratch needs no initial value. */
+#ifndef {NAME}_H
+#define {NAME}_H
+
+#include <stdint.h>
+
+#define {NAME}_INPUT_SIZE {inputs}
+#define {NAME}_OUTPUT_SIZE {outputs}
+#define {NAME}_SCRATCH_BYTES {scratch}
+
+typedef {input_type} {name}_input;
+typedef struct {{
+{pools}
+}} {name}_scratch;
+
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+/* The index of the largest output. */
+int32_t {name}_classify({parameters});
+
+/* All of the outputs. Compile with -D{NAME}_CLASSIFY_ONLY to leave this out. */
+void {name}_run({parameters}, float *output);
+{classes}
+#ifdef __cplusplus
+}}
+#endif
+
+#endif
+"""
+
+PRELUDE = """\
+#define BIT(bytes, index) ((bytes)[(index) >> 3] >> ((index) & 7) & 1)"""
+
+BIT_HELPERS = """\
+static inline uint64_t word(const uint8_t *bytes) {
+    uint64_t bits;
+    memcpy(&bits, bytes, 8);
+    return bits;
+}
+
+static inline int32_t popcount(uint64_t bits) {
+#ifdef __GNUC__
+    return __builtin_popcountll(bits);
+#else
+    int32_t count = 0;
+    for (; bits; bits &= bits - 1) count++;
+    return count;
+#endif
+}"""
+
+
+def to_c(packed: PackedModel, path: StrPath, *, name: str | None = None) -> tuple[Path, Path]:
+    """Writes a C99 source and its header, and returns their paths.
+
+    A model that was frozen on uint8 pixels and is quantized throughout classifies with integers alone.
+
+    Args:
+        packed: The network.
+        path: The source, such as "digits.c". The header goes beside it.
+        name: Begins each public C name. By default it is the file's, made into an identifier.
+    """
+    graph = graph_of(packed)
+    base = str(path).removesuffix(".c") if str(path).endswith(".c") else str(path).removesuffix(".h")
+    source_path, header_path = Path(f"{base}.c"), Path(f"{base}.h")
+    if re.search(r"""["'\\]|\?\?""", header_path.name) or not header_path.name.isprintable():
+        raise ValueError(f"C cannot #include a file named {header_path.name!r}; choose a plainer name")
+    source, header = _program(graph, identifier(name or source_path.stem), header_path.name)
+    with replacing(source_path) as source_file, replacing(header_path) as header_file:
+        for file, text in (source_file, source), (header_file, header):
+            file.write(text.encode())
+            file.flush()  # so that a full disk shows before either file is replaced
+    return source_path, header_path
+
+
+def _program(graph: Graph, name: str, header_name: str) -> tuple[str, str]:
+    last, scored = len(graph.nodes), _before_scaling(graph)
+    memory, parameters = Memory(graph, scored), f"const {name}_input *input, {name}_scratch *s"
+    rows = Rows(graph, memory, parameters)
+    steps = [rows.stored(number) for number in range(1, scored + 1) if memory.is_stored[number]]
+    functions = [*rows.functions, block(f"static void hidden({parameters})", *steps)]
+    functions.append(block(f"int32_t {name}_classify({parameters})", "hidden(input, s);", _largest(graph, memory, scored)))
+
+    rows.functions = []
+    scaling, result = rows.stored(last) if scored < last else "", graph.values[last]
+    copy = loop("k", result.size, f"output[k] = (float){memory.element(last, f'k / {result.positions}', f'k % {result.positions}')};")
+    run = block(f"void {name}_run({parameters}, float *output)", "hidden(input, s);", scaling, copy)
+    functions.append(lines(f"#ifndef {name.upper()}_CLASSIFY_ONLY", *rows.functions, run, "#endif"))
+    code, sizes = memory.resolved("\n\n".join(functions))
+
+    smooth = any(isinstance(node, Activation) and node.kind not in ("clip", "prelu") for node in graph.nodes)
+    includes = lines(f'#include "{header_name}"', "#include <math.h>" if smooth else "", "#include <string.h>")
+    names = f"const char *const {name}_classes[{len(graph.classes)}]"
+    classes = f"{names} = {{{', '.join(map(string, graph.classes))}}};" if graph.classes else ""
+    source = "\n\n".join(part for part in (includes, PRELUDE, BIT_HELPERS if "popcount(" in code else "", classes, code) if part)
+    header = HEADER.format(
+        name=name, NAME=name.upper(), shape=" x ".join(map(str, graph.input_shape)), inputs=graph.values[0].size,
+        outputs=result.size, input_type="uint8_t" if graph.pixels else "float", parameters=parameters,
+        scratch=sum(count * (1 if kind == "uint8_t" else 4) for kind, count in sizes.items()),
+        pools="\n".join(f"    {kind} {kind}_pool[{count}];" for kind, count in sizes.items()),
+        classes=f"\nextern {names};\n" if graph.classes else "",
+    )  # fmt: skip
+    return source + "\n", header
+
+
+def _before_scaling(graph: Graph) -> int:
+    """The whole-number value that closing affine nodes turn into the outputs, or else the outputs' own."""
+    number = len(graph.nodes)
+    while number > 1 and isinstance(node := graph.nodes[number - 1], Affine) and node.inputs == (number - 1,):
+        number -= 1
+    return number if graph.values[number].bound is not None else len(graph.nodes)
+
+
+def _largest(graph: Graph, memory: Memory, scored: int) -> str:
+    """Returns the index of the largest output. Closing affine nodes are applied in 64-bit fixed point."""
+    value = graph.values[scored]
+    channel = f"k / {value.positions}"
+    score, kind, tables = memory.element(scored, channel, f"k % {value.positions}"), "float", ""
+    if value.bound is not None:
+        scale, shift = np.ones(value.channels), np.zeros(value.channels)
+        for node in graph.nodes[scored:]:
+            assert isinstance(node, Affine)
+            scale, shift = scale * node.scale, shift * node.scale + node.shift
+        exponent = 61 - math.frexp((np.abs(scale) * max(1, value.bound) + np.abs(shift)).max())[1]
+        tables = lines(*(array(name, np.ldexp(numbers, exponent).round().astype(np.int64)) for name, numbers in (("scale", scale), ("shift", shift))))
+        score, kind = f"{score} * scale[{channel}] + shift[{channel}]", "int64_t"
+    keep = block("if (k == 0 || score > best)", "best = score;", "chosen = k;")
+    return lines(tables, f"{kind} best = 0;", "int32_t chosen = 0;", loop("k", value.size, f"const {kind} score = {score};", keep), "return chosen;")
