@@ -162,10 +162,18 @@ class _Interpreter(fx.Interpreter):
             raise FreezeError(name, f"torch.fx cannot trace {type(module).__name__}.forward ({error})") from error
         super().__init__(module, graph=graph)
         self.lowering, self.layer, self.extra_traceback = lowering, name, False
+        self.does_arithmetic = False
 
     def run_on(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         by_name = {node: options[node.name] for node in self.graph.nodes if node.op == "placeholder" and node.name in options}
-        return self.run(*arguments, initial_env=by_name, enable_io_processing=False)
+        result = self.run(*arguments, initial_env=by_name, enable_io_processing=False)
+        if isinstance(result, Signal) and self.does_arithmetic:
+            # The batch's size has been taken for a constant, so make sure that it did not enter the numbers.
+            twice: Any = fx.node.map_aggregate((arguments, options), lambda x: torch.cat([x.example] * 2) if isinstance(x, Signal) else x)
+            again = self.module(*twice[0], **twice[1])[:ROWS]
+            if not torch.isclose(again, result.example, 1e-3, 1e-4, equal_nan=True).flatten(1).all(1).any():
+                raise FreezeError(self.layer, "its output depends on the size of the batch")
+        return result
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         return self.lowering.module(self.fetch_attr(target), _child(self.layer, target), *args, **kwargs)
@@ -183,6 +191,7 @@ class _Interpreter(fx.Interpreter):
         function = function.strip("_")
         if function not in LOWERINGS or not isinstance(result, Tensor):
             raise FreezeError(self.layer, f"{type(self.module).__name__} uses {function}, which has no frozen form")
+        self.does_arithmetic |= LOWERINGS[function] is LOWERINGS["add"] and any(isinstance(n, int | float) for n in args)
         call = Call(self.lowering.builder, self.layer, function, result, lambda x: target(x, *args[1:], **kwargs))
         try:
             return LOWERINGS[function](call, *args, **kwargs)

@@ -39,7 +39,7 @@ def _stack(quantized: bool, convolutions: list[tuple[int, int, int, int | None]]
         return {"weight_quantizer": Sign(1.0), "output_quantizer": None if last else Sign(1.0), "batchnorm": norm}
 
     return nn.Sequential(
-        Normalize(),
+        Normalize([0.5] * convolutions[0][0]),
         *(QuantConv(a, b, 3, padding=padding, pool=pool, **options(b, 2)) for a, b, padding, pool in convolutions),
         nn.Flatten(),
         *(QuantDense(a, b, **options(b, 0)) for a, b in zip(widths[:-2], widths[1:-1], strict=True)),
@@ -63,17 +63,22 @@ def _baseline(product: nn.Module, norm: nn.Module, dropout: float = 0) -> list[n
     return [product, nn.ReLU(), norm, *([nn.Dropout(dropout)] if dropout else [])]
 
 
+def _names_the_layout() -> nn.Module:
+    """Changes no value, but refuses channels-last images, which would otherwise just lose accuracy."""
+    return Normalize([0.0] * 3, 1.0)
+
+
 def baseline_mlp(*, classes: int = 10) -> nn.Sequential:
     """An Axon notebook's float MLP for (3, 32, 32): dense 1200, 500 and 200, each with a ReLU and then a batchnorm."""
     sizes = [(3072, 1200), (1200, 500), (500, 200)]
     hidden = [layer for a, b in sizes for layer in _baseline(nn.Linear(a, b), nn.BatchNorm1d(b))]
-    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(200, classes))
+    return nn.Sequential(_names_the_layout(), nn.Flatten(), *hidden, nn.Linear(200, classes))
 
 
 def baseline_cnn(*, classes: int = 10) -> nn.Sequential:
     """The same notebook's float CNN: convolutions of 16 and 32 channels, dense 1000 and 512, and dropout of 0.5."""
     return nn.Sequential(
-        Normalize([0.0] * 3, 1.0),  # changes no value, but names a mixed-up layout
+        _names_the_layout(),
         *_baseline(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), 0.5),
         *_baseline(nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), 0.5),
         nn.Flatten(),

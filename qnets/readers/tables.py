@@ -46,10 +46,17 @@ def read_table(path: StrPath) -> Table:
             read = database.read_csv(glob.escape(str(Path(path).resolve())), sample_size=-1, hive_partitioning=False).fetchnumpy()
     except duckdb.Error as error:
         raise ValueError(f"cannot read {path} as CSV: {' '.join(str(error).split())[:300]}") from error
-    filled = ~np.all([np.ma.getmaskarray(column) for column in read.values()], axis=0)
+    names, columns = list(read), [np.ma.asarray(column) for column in read.values()]
+    empty = np.array([np.ma.getmaskarray(column) for column in columns])
+    filled = ~empty.all(0)
+    if filled.any() and all(column.dtype == object for column in columns):
+        # A spreadsheet pads its title to the table's width, and it passes for the header: the true one is further down.
+        header = np.argmin(empty.sum(0))
+        if all(str(column[header]).strip()[:1].isalpha() for column in columns):
+            names, filled[: header + 1] = [column[header] for column in columns], False
     if not filled.any():
         raise ValueError(f"{path} has no rows of data")
-    return Table(path, {name.strip().lower(): np.ma.asarray(column)[filled] for name, column in read.items()})
+    return Table(path, {name.strip().lower(): column[filled] for name, column in zip(names, columns, strict=True)})
 
 
 def whole_numbers(table: Table, names: list[str], largest: int) -> np.ndarray:

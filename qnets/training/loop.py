@@ -93,7 +93,7 @@ def train_model(
 
     if optimizer is None and scheduler is None:
         scheduler, schedule_by = lambda made: default_schedule(made, epochs * steps), "batch"
-    optimizer, scheduler = _optimizer_and_scheduler(model, optimizer, scheduler, epochs * steps)
+    optimizer, scheduler = optimizer_and_scheduler(model, optimizer, scheduler, epochs * steps)
     by_batch = schedule_by == "batch" if schedule_by else isinstance(scheduler, OneCycleLR | CyclicLR)
     run = RunState(model, optimizer, scheduler, seed, History())
     if checkpoint and ranks.first(Path(checkpoint).exists()):
@@ -150,7 +150,8 @@ def _check_arguments(model: Any, train: Any, test: Any, epochs: Any, schedule_by
             raise TypeError(f"layer {name!r} has {layer.weight.dtype} weights, in which small steps vanish; use model.float()")
 
 
-def _optimizer_and_scheduler(model: nn.Module, optimizer: Any, scheduler: Any, steps: int) -> tuple[Optimizer, LRScheduler | None]:
+def optimizer_and_scheduler(model: nn.Module, optimizer: Any, scheduler: Any, steps: int) -> tuple[Optimizer, LRScheduler | None]:
+    """Makes whichever was given as a function, and checks that they belong to each other and to the model."""
     if optimizer is None:
         optimizer = default_optimizer(model, steps)
     elif not isinstance(optimizer, Optimizer):

@@ -1,5 +1,7 @@
 """The model, the NumPy reference and the engine must agree."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ import qnets
 from qnets.graph import reference
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("QNETS_TEST_SEEDS", 80))))
 def test_random_networks_keep_their_hidden_bits(seed):
     model, x = random_network(seed)
     with torch.no_grad():

@@ -1,0 +1,120 @@
+import multiprocessing
+import os
+import pickle
+import platform
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import qnets
+from qnets.graph import reference
+from qnets.kernels.target import TARGET
+
+TESTS = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def packed(trained_cnn, digits):
+    return qnets.freeze(trained_cnn, digits[1].x / 255)
+
+
+@pytest.fixture
+def x(digits):
+    return digits[1].x[:150].numpy() / np.float32(255)
+
+
+def test_any_array_or_tensor_of_any_batch_size(packed, x):
+    expected = packed(x)
+    assert type(expected) is np.ndarray
+    read_only = x.copy()
+    read_only.flags.writeable = False
+    for given in (read_only, x.astype(np.float64), np.asfortranarray(x), x.tolist(), x.astype(">f4")):
+        assert np.array_equal(packed(given), expected)
+    assert torch.equal(packed(torch.from_numpy(x).requires_grad_()), torch.from_numpy(expected))
+    for size in (0, 1, 2, 33):
+        assert np.array_equal(packed(x[:size]), expected[:size])
+    assert np.array_equal(pickle.loads(pickle.dumps(packed))(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda x: x[0], r"x\[None\]"),
+        (lambda x: np.moveaxis(x, 1, -1), "channels-last"),
+        (lambda x: x[..., :27], r"\(N, 1, 28, 28\)"),
+        (lambda x: x.astype(np.uint8), "255"),
+        (lambda x: np.where(np.arange(x.size).reshape(x.shape) == x.size - 1, np.nan, x), "NaN.*row 149"),
+        (lambda x: x + np.inf, "infinity"),
+    ],
+)
+def test_wrong_input_is_named(packed, x, spoil, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        packed(spoil(x))
+
+
+def test_printing_shows_kernels_and_what_stays_float(packed):
+    assert "bits: binary weights, binary input" in str(packed)
+    assert str(packed).endswith("multiply in float: 1")
+
+
+@pytest.mark.parametrize("images", [1, 2, 7])
+def test_threads_share_batches_and_single_images(images):
+    model, x = qnets.models.resnet(widths=(32, 64), depth=2).eval(), torch.rand(images, 3, 120, 100)
+    packed = qnets.freeze(model, x)
+    packed.threads = 1
+    expected = packed(x)
+    for packed.threads in (2, 3, 5):
+        assert all(torch.equal(packed(x), expected) for _ in range(5))
+
+
+def test_calls_from_several_threads(packed, x):
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(packed, [x[start:] for start in range(40)]))
+    assert all(np.array_equal(part, found[0][start:]) for start, part in enumerate(found))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_calls_from_a_forked_worker(packed, x):
+    expected = packed(x)  # so that the parent has a pool
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(not np.array_equal(packed(x), expected)), daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_working_memory_does_not_grow_with_the_batch(packed, x):
+    large = np.tile(x, (40, 1, 1, 1))
+    packed(x)
+    tracemalloc.start()
+    out = packed(large)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak - out.nbytes < 2**20 * packed.threads
+
+
+def test_predicting_never_imports_torch(packed, tmp_path):
+    packed.save(tmp_path / "net.qnet")
+    code = "import sys, numpy, qnets; print(qnets.load('net.qnet')(numpy.zeros((1, 1, 28, 28))).argmax(), 'torch' in sys.modules)"
+    expected = reference.run(packed.graph, np.zeros((1, 1, 28, 28)))[-1].argmax()
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split() == [str(expected), "False"]
+
+
+@pytest.mark.parametrize("name", [name for name in ("avx512", "avx2", "neon", "portable") if name != TARGET.name])
+def test_the_other_instruction_sets_are_exact(name):
+    """Where this processor lacks a set, LLVM lowers that set's tiles to what it has, which still tests their logic."""
+    on_x86 = platform.machine() in ("x86_64", "AMD64")
+    if name == "avx2" and TARGET.name != "avx512":
+        pytest.skip("needs AVX2")
+    settings = {
+        "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"},
+        "portable": {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""} if on_x86 else {},
+    }.get(name, {})
+    files = [TESTS / "freezing" / "test_exactness.py", TESTS / "freezing" / "test_freeze.py"]
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, "-k", "hidden_bits or words or rounding"]
+    subprocess.run(command, env=os.environ | settings | {"QNETS_KERNELS": name, "QNETS_TEST_SEEDS": "25"}, check=True)

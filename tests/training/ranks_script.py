@@ -1,0 +1,31 @@
+"""Run by test_long_runs.py, alone and under torchrun. No batch divides evenly between two ranks."""
+
+import json
+import os
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import qnets
+
+name = os.environ.get("RANK", "alone")
+torch.manual_seed(0)
+x, y = torch.randn(45, 8), torch.arange(45) % 3
+data = qnets.data.Batches(x, y, 11, shuffle=True)
+
+# Without a batchnorm, sharing a batch changes no gradient.
+model, rows, callbacks = nn.Linear(8, 3), [], []
+model.register_forward_hook(lambda module, x, y: rows.append(len(y) * module.training))
+history = qnets.train_model(
+    model, data, epochs=5, device="cpu", checkpoint=f"{name == 'alone'}.pt", callback=lambda h: callbacks.append(0) or h.epochs == 2
+)
+found = {"losses": history.losses, "rows": sum(rows), "callbacks": len(callbacks)}
+
+model = nn.Sequential(qnets.QuantDense(8, 16), qnets.QuantDense(16, 3, output_quantizer=None))
+pairs = TensorDataset(x, y)
+loader = DataLoader(pairs, 8, sampler=None if name == "alone" else DistributedSampler(pairs))
+history = qnets.train_model(model, loader, loader, epochs=2, device="cpu")
+found |= {"reported": history.test_acc[-1], "measured": qnets.accuracy(model, data)}
+Path(f"{name}.json").write_text(json.dumps(found))
