@@ -10,9 +10,10 @@ import numpy as np
 
 from qnets.engine import weights
 from qnets.engine.arena import Buffer, place
-from qnets.engine.choice import is_depthwise, runs_on_bits
-from qnets.graph import Activation, Affine, Conv, Graph, Join, Node, Pool, Product, Reshape, Threshold, Value, Window
-from qnets.kernels.product import CHUNK, MAX_POOLED, scratch_bytes
+from qnets.engine.choice import is_depthwise
+from qnets.engine.fusion import Chain, Fusion, tail_of
+from qnets.graph import Activation, Conv, Graph, Join, Node, Pool, Product, Reshape, Threshold, Value, Window
+from qnets.kernels.product import CHUNK, scratch_bytes
 from qnets.kernels.steps import Kind, bit_bytes, make_step, pooled_table, window_table
 
 CACHE_BYTES = 2**18  # images run together while their values fit in this
@@ -30,7 +31,7 @@ class Plan:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.readers = graph, graph.readers()
+        self.graph, self.fusion = graph, Fusion(graph)
         self._fused: set[int] = set()
         self.microseconds = 0.0
         self._drafts: list[dict[str, Any]] = []
@@ -44,7 +45,7 @@ class Plan:
                 self._plan(number, node)
         result = graph.values[-1]
         flat = self._reshaped(self.floats(len(graph.nodes)), result.shape, (result.size,))
-        self._add(Kind.COPY, flat, Buffer(1, 4 * result.size), source_stride=4 * result.size)
+        self._add(Kind.MAP, flat, Buffer(1, 4 * result.size), source_stride=4 * result.size)
         self._finish()
 
     def _finish(self) -> None:
@@ -80,12 +81,12 @@ class Plan:
     def floats(self, number: int) -> Buffer:
         """A value as floats, channels last. Only its size is certain: its rows may be those of another shape."""
         if number not in self._floats:
-            value, node = self.graph.values[number], self._node(number)
+            value, node = self.graph.values[number], self.fusion.maker(number)
             if isinstance(node, Threshold):
                 fields = weights.threshold_fields(node.thresholds, node.falling)
                 levels = np.array(node.levels, np.float32)
                 made = self._add(Kind.LEVELS, self._compared(node), _floats_for(value), weights=levels, **fields, **_rows_of(value))
-            elif node and (source := self._before_reshapes(number)):
+            elif node and (source := self.fusion.before_reshapes(number)):
                 made = self._reshaped(self.floats(source), self.graph.values[source].shape, value.shape)
             else:
                 made = self._reshaped(self._flat_input, (value.size,), value.shape)
@@ -95,7 +96,7 @@ class Plan:
     def bits(self, number: int, start: int, stop: int) -> Buffer:
         """Some channels of a quantized value as planes of bits."""
         if (number, start, stop) not in self._bits:
-            value, node = self.graph.values[number], self._node(number)
+            value, node = self.graph.values[number], self.fusion.maker(number)
             if isinstance(node, Threshold):
                 source, thresholds, falling = self._compared(node), node.thresholds, node.falling
             else:
@@ -105,14 +106,6 @@ class Plan:
             target = _bits_for(value, stop - start)
             self._bits[number, start, stop] = self._add(Kind.PACK, source, target, read=start, chunk=CHUNK, **fields)
         return self._bits[number, start, stop]
-
-    def _node(self, number: int) -> Node | None:
-        return self.graph.nodes[number - 1] if number else None
-
-    def _before_reshapes(self, number: int) -> int:
-        while isinstance(node := self._node(number), Reshape):
-            number = node.inputs[0]
-        return number
 
     def _compared(self, node: Threshold) -> Buffer:
         return self._repeated(node.inputs[0], node.repeat)
@@ -148,22 +141,16 @@ class Plan:
                 self._floats[number], written = _floats_for(y), 0
                 for index in node.inputs:
                     part = self.graph.values[index]
-                    self._add(Kind.COPY, self.floats(index), self._floats[number], write=written, channels=part.channels, **_rows_of(part))
+                    self._add(Kind.MAP, self.floats(index), self._floats[number], write=written, channels=part.channels, **_rows_of(part))
                     written += part.channels
-            case Join():
-                self._pointwise(number, Kind.ADD, node)
-            case Affine():
-                self._pointwise(number, Kind.AFFINE, node, node.scale, node.shift)
-            case Activation():
-                self._pointwise(number, Kind[node.kind.upper()], node, *node.parameters)
-
-    def _pointwise(self, number: int, kind: Kind, node: Node, *parameters: np.ndarray) -> None:
-        y = self.graph.values[number]
-        merged = 1 if kind >= Kind.SOFTMAX or y.channels % 16 == 0 else math.gcd(y.positions, 16)  # to fill the vectors
-        target = Buffer(y.positions // merged, 4 * y.channels * merged)
-        fields = {name: np.tile(values, merged) for name, values in zip(("weights", "offsets"), parameters, strict=False)}
-        source, *other = map(self.floats, node.inputs)
-        self._floats[number] = self._add(kind, source, target, *other, source_stride=target.stride, **fields)
+            case Activation() if not tail_of(node):
+                self._floats[number] = self._add(Kind[node.kind.upper()], self.floats(node.inputs[0]), _floats_for(y), **_rows_of(y))
+            case _:
+                chain = self._chain(node.inputs[0], number, number)
+                merged = 1 if y.channels % 16 == 0 else math.gcd(y.positions, 16)  # rows taken as one, to fill the vectors
+                target, fields = Buffer(y.positions // merged, 4 * y.channels * merged), weights.tail_fields(chain, y.channels, merged)
+                source, other = self.floats(node.inputs[0]), None if chain.added is None else self.floats(chain.added)
+                self._floats[chain.end] = self._add(Kind.MAP, source, target, other, source_stride=target.stride, **fields)
 
     def _pool(self, number: int, kind: Kind, source: Buffer, window: Window, fill: float, **fields: Any) -> None:
         x, y = self.graph.values[self.graph.nodes[number - 1].inputs[0]], self.graph.values[number]
@@ -175,14 +162,16 @@ class Plan:
         )  # fmt: skip
 
     def _product(self, number: int, node: Product) -> None:
-        index, groups, pad_value = self._read_by(node), getattr(node, "groups", 1), getattr(node, "pad_value", 0)
-        x, on_bits = self.graph.values[index], self._takes_bits(node)
+        index, groups, pad_value = self.fusion.read_by(node), getattr(node, "groups", 1), getattr(node, "pad_value", 0)
+        x, on_bits = self.graph.values[index], self.fusion.takes_bits(node)
         # A dense layer is one window over all of the positions that were flattened for it.
         table = _table(x, node.window) if isinstance(node, Conv) else np.arange(x.positions, dtype=np.int32)
-        made, pool = self._with_pool(number)
+        made, pool = self.fusion.pool_after(number)
         table = pooled_table(table, pool) if pool else table[..., None, :]
         table = table.reshape(-1, *table.shape[-2:])
-        packed = self._fusable_threshold(made) if groups == 1 else None
+        packed = self.fusion.threshold_after(made) if groups == 1 else None
+        chain = self._chain(made, None, number) if groups == 1 else Chain(made)
+        other = None if chain.added is None else self.floats(chain.added)
         y, inputs = self.graph.values[packed or made], x.channels // groups
         target = _bits_for(y, y.channels) if packed else _floats_for(y)
 
@@ -195,52 +184,20 @@ class Plan:
                 source = self.floats(index)
                 fields = weights.float_fields(part, table, pad_value)
                 fields.update(read=group * inputs, source_stride=4 * x.channels, source_positions=x.positions)
-            if packed and isinstance(threshold := self._node(packed), Threshold):
+            if packed and isinstance(threshold := self.fusion.maker(packed), Threshold):
                 fields |= weights.threshold_fields(threshold.thresholds, threshold.falling)
-            self._add(fields.pop("kind"), source, target, write=group * len(part), **fields)
+            self._add(fields.pop("kind"), source, target, other, write=group * len(part), **fields | weights.tail_fields(chain, y.channels))
         if packed:
             self._bits[packed, 0, y.channels] = target
         else:
-            self._floats[made] = target
+            self._floats[chain.end] = target
         self._fused.add(made)
         self.microseconds += len(table) * table.shape[1] * node.weight.size / (600_000 if on_bits else 30_000)
 
-    def _read_by(self, node: Product) -> int:
-        """The value that a product reads. A dense layer reads through a flatten, unless that would waste most bits."""
-        source = self._before_reshapes(node.inputs[0])
-        through = source and not isinstance(node, Conv) and self.graph.values[source].channels >= 8
-        return source if through else node.inputs[0]
-
-    def _takes_bits(self, node: Product) -> bool:
-        return runs_on_bits(node, self.graph.values[node.inputs[0]])
-
-    def _only_reader(self, number: int) -> tuple[int, Node | None]:
-        readers = self.readers[number]
-        return (readers[0], self._node(readers[0])) if len(readers) == 1 else (0, None)
-
-    def _with_pool(self, number: int) -> tuple[int, tuple[int, ...]]:
-        """The value and size of a max-pool that the product can do as it goes, or else its own value and ()."""
-        pooled, node = self._only_reader(number)
-        if isinstance(node, Pool) and node.kind == "max" and not node.window.is_padded:
-            kernel = node.window.kernel
-            if kernel == node.window.stride and max(node.window.dilation) == 1 and math.prod(kernel) <= MAX_POOLED:
-                return pooled, kernel
-        return number, ()
-
-    def _fusable_threshold(self, number: int) -> int | None:
-        """The threshold that alone reads these sums, if all that read it in turn want its bits whole."""
-        packed, node = self._only_reader(number)
-        return packed if isinstance(node, Threshold) and node.repeat == 1 and self._only_as_bits(packed, packed) else None
-
-    def _only_as_bits(self, number: int, packed: int) -> bool:
-        def wants_bits(reader: int) -> bool:
-            node = self._node(reader)
-            if isinstance(node, Reshape) and number == packed:
-                return self._only_as_bits(reader, packed)
-            whole = isinstance(node, Product) and getattr(node, "groups", 1) == 1
-            return whole and isinstance(node, Product) and self._takes_bits(node) and self._read_by(node) == packed
-
-        return bool(self.readers[number]) and all(map(wants_bits, self.readers[number]))
+    def _chain(self, source: int, first: int | None, planning: int) -> Chain:
+        chain = self.fusion.chain(source, first, lambda other: other < planning or other in self._floats)
+        self._fused.update(chain.numbers)
+        return chain
 
 
 def _floats_for(value: Value) -> Buffer:

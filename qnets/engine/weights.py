@@ -1,12 +1,14 @@
-"""A product's weights and thresholds as the fields of a step."""
+"""Weights, thresholds and other numbers as the fields of a step."""
 
 from typing import Any
 
 import numpy as np
 
 from qnets.engine.choice import weight_planes
+from qnets.engine.fusion import Chain
+from qnets.graph import Activation, Affine
 from qnets.kernels.bit_weights import bit_product_fields
-from qnets.kernels.product import border_fields, product_fields
+from qnets.kernels.product import product_fields
 from qnets.kernels.steps import Kind
 from qnets.kernels.tiles import arrange_floats, padded
 
@@ -24,13 +26,10 @@ def bit_fields(
 
 def float_fields(weights: np.ndarray, window: np.ndarray, pad_value: float) -> dict[str, Any]:
     """For float32 (channel, input, tap)."""
-    channels, inputs, taps = weights.shape
+    channels, inputs, _ = weights.shape
     arranged = arrange_floats(weights.transpose(0, 2, 1).reshape(channels, -1))
-    return (
-        product_fields(Kind.FLOAT_PRODUCT, window, 4 * inputs, arranged)
-        | border_fields(np.zeros_like(window), np.zeros(channels), np.zeros((taps, 0)))
-        | {"gain": 1, "channels": channels, "padding": np.full(inputs, pad_value, np.float32)}
-    )
+    fields = product_fields(Kind.FLOAT_PRODUCT, window, 4 * inputs, arranged)
+    return fields | {"channels": channels, "padding": np.full(inputs, pad_value, np.float32)}
 
 
 def threshold_fields(thresholds: np.ndarray, falling: np.ndarray) -> dict[str, Any]:
@@ -38,6 +37,17 @@ def threshold_fields(thresholds: np.ndarray, falling: np.ndarray) -> dict[str, A
     spare = np.full((len(thresholds), -len(falling) % 16), np.nan)
     lanes = np.hstack([thresholds, spare]).astype(np.float32)
     return {"thresholds": lanes, "falling": _packed(falling[None]), "planes": len(thresholds), "channels": len(falling)}
+
+
+def tail_fields(chain: Chain, channels: int, repeats: int = 1) -> dict[str, Any]:
+    """For rows that hold the channels `repeats` times over."""
+    numbers = np.zeros((4, channels), np.float32)
+    for node in chain.nodes.values():
+        if isinstance(node, Affine):
+            numbers[:2] = node.scale, node.shift
+        elif isinstance(node, Activation):
+            numbers[2:] = node.parameters
+    return {"tail": sum(chain.nodes), "numbers": padded(np.tile(numbers, repeats), 1, 16).reshape(4, -1, 16).swapaxes(0, 1)}
 
 
 def _packed(bits: np.ndarray) -> np.ndarray:

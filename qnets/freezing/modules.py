@@ -175,6 +175,12 @@ class _Interpreter(fx.Interpreter):
                 raise FreezeError(self.layer, "its output depends on the size of the batch")
         return result
 
+    def run_node(self, node: fx.Node) -> Any:
+        """A tensor with several readers becomes a value at once, so that what is waiting is not computed for each."""
+        result = super().run_node(node)
+        readers = [user for user in node.users if user.target not in ("size", "dim", getattr)]
+        return self.lowering.builder.settled(result, self.layer) if isinstance(result, Signal) and len(readers) > 1 else result
+
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         return self.lowering.module(self.fetch_attr(target), _child(self.layer, target), *args, **kwargs)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from qnets.kernels.product import border_fields, product_fields
 from qnets.kernels.steps import Kind
-from qnets.kernels.tiles import BY_TABLE, arrange_bits
+from qnets.kernels.tiles import BY_TABLE, arrange_bits, missed_by_tile
 
 
 def bit_product_fields(
@@ -45,10 +45,11 @@ def bit_product_fields(
     at_low = input_planes * ones.sum((0, 2))  # the mismatches when no input bit is set
 
     repeated = np.tile(planes, input_planes) if input_planes > 1 else planes
-    weights = arrange_bits(repeated.reshape(len(planes), channels, -1), masked)
+    rows = np.ascontiguousarray(repeated).reshape(len(planes), channels, -1)
+    weights, base = arrange_bits(rows, masked), low * tap_sums.sum(1) + gain * (missed_by_tile(rows) - at_low)
     kind, tap_bytes = Kind.MASKED_PRODUCT if masked else Kind.BIT_PRODUCT, input_planes * plane_bytes
     return (
         product_fields(kind, window, tap_bytes, weights)
-        | border_fields(window, low * tap_sums.sum(1) - gain * at_low, (pad_value - low) * tap_sums.T)
+        | border_fields(window, base, (pad_value - low) * tap_sums.T)
         | {"gain": gain, "channels": channels, "padding": np.zeros(tap_bytes, np.uint8)}
     )

@@ -9,7 +9,7 @@ from qnets.kernels import pointwise
 from qnets.kernels.jit import kernel, routine
 from qnets.kernels.product import multiply, pack
 from qnets.kernels.steps import STEP, Kind
-from qnets.kernels.threads import address, aligned, claim, complete, wait_for
+from qnets.kernels.threads import address, aligned, claim, complete, linger, ring, wait_for
 from qnets.kernels.vectors import LANES, equal, load_first, splat, store_first
 
 Array = np.ndarray
@@ -31,7 +31,7 @@ def _take_input(source: int, target: int, count: int) -> bool:
 def _run_step(step: Any, source: int, other: int, target: int, first: int, count: int, scratch: int) -> bool:
     kind = step.kind
     if kind <= Kind.FLOAT_PRODUCT:
-        multiply(step, source, target, np.int64(0), first, count, scratch)
+        multiply(step, source, other, target, first, count, scratch)
     elif kind == Kind.INPUT:
         return _take_input(source + 4 * first, target + 4 * first, count)
     elif kind == Kind.PACK:
@@ -43,14 +43,14 @@ def _run_step(step: Any, source: int, other: int, target: int, first: int, count
         pointwise.pool(step, source, target, first, count)
     elif kind == Kind.SHUFFLE:
         pointwise.shuffle(step, source, target, first, count)
-    elif kind <= Kind.CLIP:
+    elif kind == Kind.MAP:
         pointwise.map_vectors(step, source, other, target, first, count)
     else:
         pointwise.map_scalars(step, source, target, first, count)
     return True
 
 
-def _run(progress: Array, scratch: Array, steps: Array, x: Array, out: Array, at_once: int, arena_bytes: int, shared: Array) -> None:
+def _run(progress: Array, scratch: Array, steps: Array, x: Array, out: Array, at_once: int, arena_bytes: int, shared: Array, bell: Array, helping: bool) -> None:
     """Runs the steps on `at_once` images at a time. The first step reads `x`, and the last writes `out`.
 
     Without a `shared` arena, a task is some images, and each thread has an arena at the start of its scratch.
@@ -59,6 +59,7 @@ def _run(progress: Array, scratch: Array, steps: Array, x: Array, out: Array, at
     together, counter = len(shared) > 0, address(progress)
     arena = aligned(address(shared if together else scratch))
     spare = aligned(address(scratch)) + (0 if together else arena_bytes)
+    ring(progress, bell, helping)
     task, earlier = claim(counter), 0
     for start in range(0, len(x), at_once):
         if together or task == earlier:
@@ -81,10 +82,11 @@ def _run(progress: Array, scratch: Array, steps: Array, x: Array, out: Array, at
                 task = complete(counter)
         earlier += not together
     wait_for(counter, earlier)
+    linger(progress, bell, helping)
 
 
 # One signature, so that a read-only input does not compile it all again.
 _bytes, _floats = types.uint8[::1], types.float32[:, ::1]
 run = kernel(_run)
-run.compile((types.int64[::1], _bytes, from_dtype(STEP)[::1], _floats.copy(readonly=True), _floats, types.int64, types.int64, _bytes))
+run.compile((types.int64[::1], _bytes, from_dtype(STEP)[::1], _floats.copy(readonly=True), _floats, types.int64, types.int64, _bytes, types.int64[::1], types.boolean))
 run.disable_compile()

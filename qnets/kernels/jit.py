@@ -90,12 +90,12 @@ class Value:
         repeated = isinstance(kind, ir.VectorType) and not isinstance(number, list)
         return Value(self.builder, ir.Constant(kind, [number] * kind.count if repeated else number))
 
-    def call(self, name: str, *others: "Value") -> "Value":
-        """An LLVM intrinsic that returns this value's type. "{}" in its name stands for that type."""
+    def call(self, name: str, *others: "Value", returns: Any = None) -> "Value":
+        """An LLVM intrinsic that by default returns this value's type. "{}" in its name stands for that type."""
         element = getattr(self.kind, "element", self.kind)
         suffix = (f"v{self.kind.count}" if element is not self.kind else "") + element.intrinsic_name
         operands = [value.raw for value in (self, *others)]
-        signature = ir.FunctionType(self.kind, [operand.type for operand in operands])
+        signature = ir.FunctionType(returns or self.kind, [operand.type for operand in operands])
         return self.emit("call", cgutils.get_or_insert_function(self.builder.module, signature, name.format(suffix)), operands)
 
     def pointer(self, kind: Any) -> "Value":

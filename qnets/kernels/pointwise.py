@@ -6,30 +6,39 @@ from typing import Any
 import numpy as np
 
 from qnets.kernels.jit import routine
-from qnets.kernels.steps import Kind
+from qnets.kernels.steps import Kind, Tail
 from qnets.kernels.vectors import (
     LANES, at_least, floats_at, fma, ints_at, load, masks_at, splat, store_first, where_above, where_set,
 )  # fmt: skip
 
+_AFFINE, _ADD, _PRELU, _CLIP = map(int, (Tail.AFFINE, Tail.ADD, Tail.PRELU, Tail.CLIP))  # Numba has no & for enums
+
+
+@routine
+def through_tail(x: Any, tail: int, numbers: int, c: int, other_row: int) -> Any:
+    """Sixteen channels, from `c`, through those of an affine map, an addition and an activation that `tail` names."""
+    numbers += 16 * c
+    if tail & _AFFINE:
+        x = fma(x, load(numbers), load(numbers + 4 * LANES))
+    if tail & _ADD:
+        x = x + load(other_row + 4 * c)
+    if tail & _PRELU:
+        x = where_above(x, splat(0.0), x, x * load(numbers + 8 * LANES))
+    if tail & _CLIP:
+        low, high = load(numbers + 8 * LANES), load(numbers + 12 * LANES)
+        x = where_above(low, x, low, x)
+        x = where_above(x, high, high, x)
+    return x
+
 
 @routine
 def map_vectors(step: Any, source: int, other: int, target: int, first: int, count: int) -> None:
-    """COPY, ADD, AFFINE, PRELU and CLIP."""
-    kind, channels, factors, terms = step.kind, step.channels, step.weights, step.offsets
+    """The tail alone, which with no flags is a copy."""
+    channels, tail, numbers = step.channels, step.tail, step.numbers
     for row in range(first, first + count):
         at, to = row * step.source_stride, target + row * step.target_stride
-        for c in range(0, 4 * channels, 4 * LANES):
-            x = load(source + at + c)
-            if kind == Kind.AFFINE:
-                x = fma(x, load(factors + c), load(terms + c))
-            elif kind == Kind.ADD:
-                x = x + load(other + at + c)
-            elif kind == Kind.PRELU:
-                x = where_above(x, splat(0.0), x, x * load(factors + c))
-            elif kind == Kind.CLIP:
-                x = where_above(load(factors + c), x, load(factors + c), x)
-                x = where_above(x, load(terms + c), load(terms + c), x)
-            store_first(to + c, x, channels - (c >> 2))
+        for c in range(0, channels, LANES):
+            store_first(to + 4 * c, through_tail(load(source + at + 4 * c), tail, numbers, c, other + at), channels - c)
 
 
 @routine

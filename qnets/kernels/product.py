@@ -6,17 +6,18 @@ import numpy as np
 
 from qnets.kernels import tiles
 from qnets.kernels.jit import routine
-from qnets.kernels.steps import Kind, round_up
+from qnets.kernels.pointwise import through_tail
+from qnets.kernels.steps import Kind, Tail, round_up
 from qnets.kernels.tiles import BIT_BLOCK, BIT_ROWS, BY_TABLE, FLOAT_BLOCK, FLOAT_ROWS, STEP_BITS, SUMS_STRIDE
 from qnets.kernels.vectors import (
-    LANES, at_least, copy_32, ints_at, load, masks_at, splat, store, store_bytes, store_first, where_above,
+    LANES, at_least, clear_32, copy_32, ints_at, load, masks_at, splat, store, store_bytes, store_first, where_above,
 )  # fmt: skip
 
 CHUNK = 48  # patches gathered at once: their sums stay in the first-level cache
-SPAN = 105 if BY_TABLE else 64  # steps of bits in one call of a tile: their weights stay there too
-FLOAT_SPAN = 256
-PATCH_STEP = 6 if BY_TABLE else 4  # bytes that a step of bits takes in a patch, and in the weights of a block:
-WEIGHT_STEP = BIT_BLOCK * (3 if BY_TABLE else 4)
+SPAN = 54 if BY_TABLE else 64  # steps in one call of a bit tile: their weights stay there too
+PATCH_STEP = 2 * tiles.NIBBLES if BY_TABLE else 4  # bytes that a step takes in a patch, and in the weights of a block:
+WEIGHT_STEP = BIT_BLOCK * (tiles.NIBBLES if BY_TABLE else 4)
+PATCHES_BYTES = 2**18  # fewer patches are gathered where they would not fit in this much of the second-level cache
 MAX_POOLED = 16
 _MOST_ROWS = CHUNK + max(BIT_ROWS, FLOAT_ROWS)
 
@@ -25,11 +26,12 @@ def product_fields(kind: Kind, window: np.ndarray, tap_bytes: int, weights: np.n
     """A step's fields for a window table (positions, pooled, taps) and weights that are arranged for its tile."""
     positions, pooled, taps = window.shape
     steps = taps * tap_bytes // 4 if kind == Kind.FLOAT_PRODUCT else -(-8 * taps * tap_bytes // STEP_BITS)
+    stride = round_up(taps * tap_bytes + 32, 64) | 64  # room to overrun; an odd count of lines spreads them over the cache
+    patches = min(CHUNK, max(24, PATCHES_BYTES // stride // 24 * 24))
     return {
         "kind": kind, "window": window, "positions": positions, "pooled": pooled, "taps": taps, "tap_bytes": tap_bytes,
-        "weights": weights, "block_bytes": weights[0].nbytes, "steps": steps, "chunk": CHUNK // pooled,
-        "weight_planes": weights.shape[1] if kind == Kind.BIT_PRODUCT else 1,
-        "patch_stride": round_up(taps * tap_bytes + 32, 64) | 64,  # room to overrun; an odd count of lines spreads them
+        "weights": weights, "block_bytes": weights[0].nbytes, "steps": steps, "chunk": patches // pooled,
+        "weight_planes": weights.shape[1] if kind == Kind.BIT_PRODUCT else 1, "patch_stride": stride,
     }  # fmt: skip
 
 
@@ -47,30 +49,29 @@ def border_fields(window: np.ndarray, base: np.ndarray, padded_tap: np.ndarray) 
 
 def scratch_bytes(patch_stride: int, paired: bool) -> int:
     """What `multiply` needs for sums, patches, and, `paired`, the patches' offsets into the tables."""
-    return 64 + _MOST_ROWS * (SUMS_STRIDE + 4 + 64 + patch_stride * (3 if paired and BY_TABLE else 1))
+    return 64 + _MOST_ROWS * (SUMS_STRIDE + 64 + patch_stride * (3 if paired and BY_TABLE else 1))
 
 
 @routine
-def gather(step: Any, source: int, first: int, count: int, patches: int, borders: int) -> None:
-    """Copies the windows behind `count` rows of the target into patches, and notes the border that each is at."""
+def gather(step: Any, source: int, first: int, count: int, patches: int) -> None:
+    """Copies the windows behind `count` rows of the target into patches."""
     window, tap_bytes, taps, stride = ints_at(step.window), step.tap_bytes, step.taps, step.source_stride
-    windows, padding = step.positions * step.pooled, step.padding
+    windows, padding, patch_stride = step.positions * step.pooled, step.padding, step.patch_stride
     image, position = divmod(first * step.pooled, windows)
+    rows = source + image * step.source_positions * stride
     for patch in range(count * step.pooled):
-        to, rows = patches + patch * step.patch_stride, source + image * step.source_positions * stride
+        to = patches + patch * patch_stride
         for tap in range(position * taps, (position + 1) * taps):
             read = padding if window[tap] < 0 else rows + window[tap] * stride
             copy_32(to, read)  # the next tap overwrites what this copies too much
-            done = 32
-            while done < tap_bytes:
-                copy_32(to + done, read + done)
-                done += 32
+            if tap_bytes > 32:
+                for done in range(32, tap_bytes, 32):
+                    copy_32(to + done, read + done)
             to += tap_bytes
-        masks_at(to)[0] = 0  # the last step of bits may be a part of one
-        ints_at(borders)[patch] = ints_at(step.borders)[position]
+        clear_32(to)  # the last step of bits may be a part of one
         position += 1
         if position == windows:
-            image, position = image + 1, 0
+            rows, position = rows + step.source_positions * stride, 0
 
 
 @routine
@@ -96,65 +97,79 @@ def pack(step: Any, values: int, stride: int, rows: int, channel: int, stop: int
 
 
 @routine
-def _write_floats(step: Any, sums: int, rows: int, channel: int, stop: int, target: int, choices: int) -> None:
-    """Writes max(sums), and, if `choices` is an address, which window of the pool it came from."""
-    pooled, choice_stride = step.pooled, (step.channels + LANES - 1) & -LANES
-    for row in range(rows):
-        for c in range(channel, stop, LANES):
-            at = sums + row * pooled * SUMS_STRIDE + 4 * (c - channel)
+def _write_floats(step: Any, sums: int, first: int, count: int, channel: int, stop: int, target: int, other: int) -> None:
+    """Writes max(sums) through the step's tail. In training, `other` receives which window of the pool it came from."""
+    pooled, stride, tail, numbers = step.pooled, step.target_stride, step.tail, step.numbers
+    for c in range(channel, stop, LANES):
+        at = sums + 4 * (c - channel)
+        for row in range(first, first + count):
             best, choice = load(at), splat(0.0)
-            for window in range(1, pooled):
-                rival = load(at + window * SUMS_STRIDE)
-                choice = where_above(rival, best, splat(np.float32(window)), choice)
-                best = where_above(rival, best, rival, best)
-            store_first(target + row * step.target_stride + 4 * c, best, stop - c)
-            if choices:
-                store_bytes(choices + row * choice_stride + c, choice)
+            if pooled > 1:
+                for window in range(1, pooled):
+                    rival = load(at + window * SUMS_STRIDE)
+                    choice = where_above(rival, best, splat(np.float32(window)), choice)
+                    best = where_above(rival, best, rival, best)
+                if tail == Tail.CHOICES:
+                    store_bytes(other + row * ((step.channels + LANES - 1) & -LANES) + c, choice)
+            best = through_tail(best, tail, numbers, c, other + row * stride)
+            store_first(target + row * stride + 4 * c, best, stop - c)
+            at += pooled * SUMS_STRIDE
 
 
 @routine
-def multiply(step: Any, source: int, target: int, choices: int, first: int, count: int, scratch: int) -> None:
-    """Computes `count` rows of the target, at most a chunk, from row `first`."""
-    sums = scratch
-    patches = sums + _MOST_ROWS * SUMS_STRIDE
-    stride, used, gain = step.patch_stride, count * step.pooled, step.gain
-    borders = patches + _MOST_ROWS * stride
-    gather(step, source, first, count, patches, borders)
+def _sum_bits(step: Any, patches: int, stride: int, used: int, starts: int, channel: int, sums: int) -> None:
+    """One block's sums. `starts` holds an int32 for each patch, the offset of its border; then another, its parities."""
+    gain, weights = step.gain, step.weights + channel // BIT_BLOCK * step.block_bytes
+    offsets, row_gain = step.offsets + 4 * channel, gain * np.float32(step.weight_planes)
+    for row in range(used):
+        border, own = offsets + ints_at(starts)[row], splat(row_gain * np.float32(ints_at(starts)[_MOST_ROWS + row]))
+        for c in range(0, 4 * BIT_BLOCK, 4 * LANES):
+            store(sums + row * SUMS_STRIDE + c, load(border + c) + own if BY_TABLE else load(border + c))
+    is_masked = not BY_TABLE and step.kind == Kind.MASKED_PRODUCT
+    for _ in range(step.weight_planes):
+        for start in range(0, step.steps, SPAN):
+            steps, span = min(SPAN, step.steps - start), weights + (start * WEIGHT_STEP << is_masked)
+            for row in range(0, used, BIT_ROWS):
+                at, into = patches + row * stride + PATCH_STEP * start, sums + row * SUMS_STRIDE
+                if not BY_TABLE and is_masked:
+                    tiles.masked_tile(at, stride, span, steps, into, gain)
+                else:
+                    tiles.bit_tile(at, stride, span, steps, into, gain)
+        weights += step.block_bytes // step.weight_planes
 
-    is_float, is_masked = step.kind == Kind.FLOAT_PRODUCT, step.kind == Kind.MASKED_PRODUCT
+
+@routine
+def multiply(step: Any, source: int, other: int, target: int, first: int, count: int, scratch: int) -> None:
+    """Computes `count` rows of the target, at most a chunk, from row `first`."""
+    sums, starts = scratch, scratch + _MOST_ROWS * SUMS_STRIDE
+    patches, stride, used = starts + _MOST_ROWS * 64, step.patch_stride, count * step.pooled
+    gather(step, source, first, count, patches)
+
+    is_float = step.kind == Kind.FLOAT_PRODUCT
+    if not is_float:
+        windows = step.positions * step.pooled
+        position = first * step.pooled % windows
+        for row in range(used):
+            ints_at(starts)[row] = ints_at(step.borders)[position]
+            position = 0 if position + 1 == windows else position + 1
     if BY_TABLE and not is_float:
-        paired = borders + _MOST_ROWS * 4
-        for row in range(0, used + BIT_ROWS - 1, 2):
+        paired, length = patches + _MOST_ROWS * stride, (tiles.NIBBLES * step.steps + 1) // 2
+        for row in range(0, (used + BIT_ROWS - 1) & -BIT_ROWS, 2):
             at = patches + row * stride
-            tiles.pair_up(at, at + stride, (3 * step.steps + 1) // 2, paired + row * 2 * stride)
+            tiles.pair_up(at, at + stride, length, paired + row * 2 * stride, starts + 4 * (_MOST_ROWS + row))
         patches, stride = paired, 2 * stride
 
-    block, span = (FLOAT_BLOCK, FLOAT_SPAN) if is_float else (BIT_BLOCK, SPAN)
-    weight_step = 4 * FLOAT_BLOCK if is_float else WEIGHT_STEP << is_masked
-    target += first * step.target_stride
-    if choices:
-        choices += first * ((step.channels + LANES - 1) & -LANES)
+    block = SUMS_STRIDE // 4 if is_float else BIT_BLOCK
     for channel in range(0, step.channels, block):
-        for row in range(used):
-            offsets = step.offsets + ints_at(borders)[row] + 4 * channel
-            for c in range(0, SUMS_STRIDE, 4 * LANES):
-                if c < 4 * block:
-                    store(sums + row * SUMS_STRIDE + c, load(offsets + c))
-        for plane in range(step.weight_planes):
-            for start in range(0, step.steps, span):
-                steps = min(span, step.steps - start)
-                weights = step.weights + channel // block * step.block_bytes
-                weights += plane * (step.block_bytes // step.weight_planes) + start * weight_step
-                for row in range(0, used, FLOAT_ROWS if is_float else BIT_ROWS):
-                    at, into = patches + row * stride, sums + row * SUMS_STRIDE
-                    if is_float:
-                        tiles.float_tile(at + 4 * start, stride, weights, steps, into, gain)
-                    elif not BY_TABLE and is_masked:
-                        tiles.masked_tile(at + PATCH_STEP * start, stride, weights, steps, into, gain)
-                    else:
-                        tiles.bit_tile(at + PATCH_STEP * start, stride, weights, steps, into, gain)
         stop = min(step.channels, channel + block)
-        if step.planes:
-            pack(step, sums, SUMS_STRIDE, count, channel, stop, target)
+        if is_float:
+            for c in range(channel, stop, FLOAT_BLOCK):
+                weights = step.weights + c // FLOAT_BLOCK * step.block_bytes
+                for row in range(0, used, FLOAT_ROWS):
+                    tiles.float_tile(patches + row * stride, stride, weights, step.steps, sums + row * SUMS_STRIDE + 4 * (c - channel))
         else:
-            _write_floats(step, sums, count, channel, stop, target, choices)
+            _sum_bits(step, patches, stride, used, starts, channel, sums)
+        if step.planes:
+            pack(step, sums, SUMS_STRIDE, count, channel, stop, target + first * step.target_stride)
+        else:
+            _write_floats(step, sums, first, count, channel, stop, target, other)

@@ -24,17 +24,23 @@ class Kind(IntEnum):
     MAX_POOL = auto()
     WEIGHTED_POOL = auto()
     SHUFFLE = auto()
-    COPY = auto()
-    ADD = auto()
-    AFFINE = auto()
-    PRELU = auto()
-    CLIP = auto()
+    MAP = auto()
     TANH = auto()
     SIGMOID = auto()
     SILU = auto()
     GELU = auto()
     SOFTMAX = auto()
     LOG_SOFTMAX = auto()
+
+
+class Tail(IntEnum):
+    """Flags for what a MAP step, or a product that writes floats, does to each element on its way out, in this order."""
+
+    AFFINE = 1
+    ADD = 2
+    PRELU = 4
+    CLIP = 8
+    CHOICES = 16  # alone, in training: notes the choices of the pool
 
 
 _INTEGERS = {
@@ -52,16 +58,18 @@ _INTEGERS = {
     "tap_bytes": "bytes read at each",
     "pooled": "windows whose maximum makes one row of the target",
     "padding": "address of the row that padding reads",
-    "weights": "address of the weights, or of a pointwise step's factors",
+    "weights": "address of the weights, or of the levels",
     "weight_planes": "passes over a patch, each with its own weight bits",
     "block_bytes": "bytes of weights for one block of channels",
     "steps": "steps of a tile in one pass",
     "patch_stride": "bytes between gathered patches",
     "chunk": "rows of the target that are worked on at once",
-    "offsets": "address of float32 [border][channel], from which the sums start; or of a pointwise step's terms",
+    "offsets": "address of float32 [border][channel], from which the sums start",
     "borders": "address of int32 [position][pooled]: the byte offset of its row of `offsets`",
     "thresholds": "address of float32 [plane][channel]",
     "falling": "address of the bits that invert a channel's comparisons",
+    "tail": "Tail flags",
+    "numbers": "address of the tail's float32 [16 channels][scale, shift, slope or lower end, upper end][16]",
     "planes": "thresholds for each channel; 0 if a product writes floats",
 }
 STEP = np.dtype([*((name, np.int64) for name in _INTEGERS), ("gain", np.float32), ("divisor", np.float32)])

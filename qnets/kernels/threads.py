@@ -7,9 +7,7 @@ count and dies in forked workers.
 
 import functools
 import os
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -19,37 +17,19 @@ from numba.core import cgutils
 from qnets.kernels.jit import I32, I64, Value, primitive, routine
 
 CLAIMED, DONE = 0, 64  # offsets in the progress array, a cache line apart
+TICKET = 2  # the entry that numbers the job, for `ring` and `linger`
+PATIENCE = 1000  # times that a lingering helper gives way: some hundreds of microseconds
 
 
 @functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool for each process id, since a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(os.cpu_count(), "qnets")
+def helpers(process: int, count: int) -> ThreadPoolExecutor:
+    """A pool for each process id, since a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(count, "qnets")
 
 
-def on_pool(work: Callable[[], None], threads: int) -> None:
-    """Runs `work` here, and on `threads` − 1 helpers as they come free."""
-    for _ in range(threads - 1):
-        _pool(os.getpid()).submit(work)
-    work()
-
-
-def share(kernel: Any, threads: int, scratch_bytes: int, *arguments: Any, keep: object = None, team: Any = on_pool) -> np.ndarray:
-    """Runs kernel(progress, scratch, *arguments) on this thread and on `threads` − 1 helpers, each with its scratch.
-
-    Returns the progress array, in whose spare entries a kernel may report.
-    `keep` owns any memory that the arguments hold only addresses of. Helpers hold it, in case Ctrl-C ends this call.
-    """
-    progress = np.zeros(16, np.int64)
-
-    def work(_: object = keep) -> None:
-        kernel(progress, np.empty(scratch_bytes, np.uint8), *arguments)
-
-    if threads > 1:
-        team(work, threads)
-    else:
-        work()
-    return progress
+def new_progress() -> np.ndarray:
+    """The counters of one job. A kernel may report in the entries between them."""
+    return np.zeros(16, np.int64)
 
 
 @primitive(types.int64)
@@ -86,6 +66,22 @@ def wait_for(progress: int, tasks: int) -> None:
     """Returns once this many tasks are done."""
     while _read(progress + DONE) < tasks:
         _give_way(progress)
+
+
+@routine
+def ring(progress: np.ndarray, bell: np.ndarray, helping: bool) -> None:
+    """The caller tells lingering helpers that there is a new job, now that it has let go of the GIL."""
+    if progress[TICKET] and not helping:
+        bell[0] = progress[TICKET]
+
+
+@routine
+def linger(progress: np.ndarray, bell: np.ndarray, helping: bool) -> None:
+    """A helper stays a moment for the next job. Going to sleep, or meeting the caller at the GIL, costs more than a small job."""
+    for _ in range(PATIENCE if helping else 0):
+        if _read(address(bell)) > progress[TICKET]:
+            break
+        _give_way(0)
 
 
 @routine

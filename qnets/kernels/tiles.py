@@ -1,6 +1,6 @@
 """Register tiles: a few rows times a block of output channels, added into a scratch matrix of float sums.
 
-Lanes are output channels, so nothing is summed across a vector. All tiles take the same arguments:
+Lanes are output channels, so nothing is summed across a vector. The bit tiles all take the same arguments:
 (patches, bytes between rows, weights, steps, sums, gain), and compute sums[row, channel] += gain·total.
 `arrange_bits` and `arrange_floats` lay weights out in the order in which a tile reads them.
 """
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from qnets.kernels.jit import F32, I8, I16, I32, Value, Variable, primitive, repeat, vector_of
+from qnets.kernels.jit import F32, I8, I16, I32, I64, Value, Variable, primitive, repeat, vector_of
 from qnets.kernels.target import TARGET
 from qnets.kernels.vectors import FLOATS, LANES, embedded
 
@@ -18,18 +18,21 @@ BY_TABLE = TARGET.counter == "table"
 WIDTH = TARGET.vector_bytes
 BIT_ROWS, BIT_VECTORS = TARGET.bit_tile
 BIT_BLOCK = BIT_VECTORS * (WIDTH if BY_TABLE else WIDTH // 4)
-STEP_BITS = 12 if BY_TABLE else 32
+NIBBLES = 7  # in a step of the table tile
+STEP_BITS = 4 * NIBBLES if BY_TABLE else 32
 FLOAT_ROWS, FLOAT_BLOCK = TARGET.float_tile[0], TARGET.float_tile[1] * LANES
 SUMS_STRIDE = 4 * max(BIT_BLOCK, FLOAT_BLOCK)
 
-# Entry [a, b][w] holds popcount(a ^ w) in its low half and popcount(b ^ w) in its high half, for nibbles a, b and w.
-_b, _a, _w = np.indices((16, 16, 16))
-_PAIR_TABLES = (np.bitwise_count(_a ^ _w) + 16 * np.bitwise_count(_b ^ _w)).astype(np.uint8).tobytes()
+# For nibbles x and w, popcount(x ^ w) = 2·half(x, w) + parity(x) − parity(w), where half is 0, 1 or 2.
+# Entry [b, a][w] of the tables holds half(a, w) in its low four bits and half(b, w) in its high four.
+_x, _w = np.indices((16, 16))
+_HALF = (np.bitwise_count(_x ^ _w) + np.bitwise_count(_w) % 2 - np.bitwise_count(_x) % 2) // 2
+_PAIR_TABLES = (_HALF[None] + 16 * _HALF[:, None]).astype(np.uint8).tobytes()
 
 
 def _add_into(address: Value, totals: Value, gain: Value) -> None:
     kind = vector_of(F32, totals.kind.count)
-    floats = totals if totals.kind == kind else totals.emit("sitofp", totals, kind)
+    floats = totals.emit("sitofp", totals, kind)
     address.store(floats.call("llvm.fmuladd.{}", gain.splat(kind.count), address.load(kind)))
 
 
@@ -42,8 +45,8 @@ def _run_length(steps: Value, start: Value, most: int) -> Value:
 
 
 @primitive()
-def float_tile(patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value) -> None:
-    """The total is Σ patch·weight, and a step is one float."""
+def float_tile(patches: Value, stride: Value, weights: Value, steps: Value, sums: Value) -> None:
+    """Σ patch·weight, where a step is one float. It replaces the sums, and needs no gain."""
     totals = _zeros(steps, FLOATS, *TARGET.float_tile)
     for step in repeat(steps):
         for (row, column), total in totals.items():
@@ -51,7 +54,7 @@ def float_tile(patches: Value, stride: Value, weights: Value, steps: Value, sums
             w = (weights + (step * FLOAT_BLOCK + column * LANES) * 4).load(FLOATS)
             total.value = x.call("llvm.fmuladd.{}", w, total.value)
     for (row, column), total in totals.items():
-        _add_into(sums + row * SUMS_STRIDE + column * LANES * 4, total.value, gain)
+        (sums + row * SUMS_STRIDE + column * LANES * 4).store(total.value)
 
 
 def _popcount_tile(masked: bool) -> Any:
@@ -86,31 +89,43 @@ def _pair_sums(lanes: Value, wider: Any) -> Value:
 
 
 @primitive()
-def pair_up(first: Value, second: Value, count: Value, target: Value) -> None:
-    """For `_table_tile`: turns `count` bytes of two patches into a 16-bit offset into the tables for each nibble."""
+def pair_up(first: Value, second: Value, count: Value, target: Value, parities: Value) -> None:
+    """For `_table_tile`: turns `count` bytes of two patches into a 16-bit offset into the tables for each nibble.
+
+    Each patch's number of nibbles of odd parity goes to `parities`, as two int32.
+    """
+    octets, quads = vector_of(I8, 32), vector_of(I64, 4)
+    odd = Variable(count.constant(quads, 0))
     for at in repeat(count, 16):
         a, b = (first + at).load(vector_of(I8, 16)), (second + at).load(vector_of(I8, 16))
         low, high = (a & 15) | (b << 4), (a >> 4) | (b & 0xF0)
         pairs = low.shuffle(high, [lane + half for lane in range(16) for half in (0, 16)])
         (target + at * 4).store(pairs.widen(vector_of(I16, 32)) << 4)
+        bits = a.shuffle(b, list(range(32))).view(I16)
+        bits ^= bits >> 2
+        bits = (bits ^ (bits >> 1)) & 0x1111
+        counts = ((bits + (bits >> 4)) & 0x0303).view(I8)
+        odd.value += counts.call("llvm.x86.avx2.psad.bw", count.constant(octets, 0), returns=quads)
+    totals = odd.value.shuffle(odd.value, [0, 2]) + odd.value.shuffle(odd.value, [1, 3])
+    parities.store(totals.emit("trunc", totals, vector_of(I32, 2)))
 
 
 @primitive()
 def _table_tile(patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value) -> None:
-    """The total is Σ popcount(patch ^ sign) on AVX2, which has no popcount. A step is three nibbles.
+    """The total is Σ 2·half(patch, sign) on AVX2, which has no popcount: the mismatches, but for the parities.
 
     A nibble of each of two rows picks a table, and one byte shuffle looks up 32 channels' weight nibbles in it.
-    Three such results fit in a byte's halves, so 768 products take eight instructions.
+    A step's seven results add up within a byte's halves, so 1,792 products take sixteen instructions.
     """
     tables, octets, pairs = embedded(steps, "pair_tables", _PAIR_TABLES), vector_of(I8, 32), BIT_ROWS // 2
-    run = 21  # steps before a count of up to 12 a step could overflow a byte
+    run = 255 // (2 * NIBBLES)  # steps before a byte could overflow
     wide = _zeros(steps, vector_of(I16, 16), BIT_ROWS, BIT_VECTORS, 2)
     for start in repeat(steps, run):
         plain, shifted = (_zeros(steps, octets, pairs, BIT_VECTORS) for _ in range(2))
         for index in repeat(_run_length(steps, start, run)):
             found: dict[tuple[int, ...], Value] = {}
-            for part, pair, column in product(range(3), range(pairs), range(BIT_VECTORS)):
-                nibble = (start + index) * 3 + part
+            for part, pair, column in product(range(NIBBLES), range(pairs), range(BIT_VECTORS)):
+                nibble = (start + index) * NIBBLES + part
                 offset = (patches + stride * (2 * pair) + nibble * 2).load(I16).widen(steps.kind)
                 table = (tables + offset).load(vector_of(I8, 16))
                 signs = (weights + (nibble * BIT_VECTORS + column) * WIDTH).load(octets)
@@ -128,7 +143,7 @@ def _table_tile(patches: Value, stride: Value, weights: Value, steps: Value, sum
                 wide[row, column, 1].value += counts.view(I16) >> 8
     for (row, column, odd), total in wide.items():
         for upper, counts32 in enumerate((total.value.view(I32) & 0xFFFF, total.value.view(I32) >> 16)):
-            _add_into(sums + row * SUMS_STRIDE + (4 * column + 2 * upper + odd) * 32, counts32, gain)
+            _add_into(sums + row * SUMS_STRIDE + (4 * column + 2 * upper + odd) * 32, counts32, gain + gain)
 
 
 bit_tile = _table_tile if BY_TABLE else _popcount_tile(masked=False)
@@ -150,13 +165,21 @@ def arrange_floats(weights: np.ndarray) -> np.ndarray:
     return padded(weights, FLOAT_BLOCK, 1).reshape(-1, FLOAT_BLOCK, weights.shape[1]).transpose(0, 2, 1)
 
 
+def missed_by_tile(planes: np.ndarray) -> np.ndarray | int:
+    """For packed bits (plane, channels, bytes), what a channel's mismatches differ from the tile's total by."""
+    if not BY_TABLE:
+        return 0
+    folded = planes.view(np.uint16) ^ planes.view(np.uint16) >> 2
+    return -np.bitwise_count((folded ^ folded >> 1) & 0x1111).sum((0, 2), dtype=np.int32)
+
+
 def arrange_bits(planes: np.ndarray, masked: bool) -> np.ndarray:
     """Packed bits (plane, channels, bytes) → (block, plane, step, ...); or, masked, (block, step, plane, ...)."""
     if not BY_TABLE:
         words = np.ascontiguousarray(padded(planes, BIT_BLOCK, 4)).view(np.uint32)
         words = words.reshape(len(planes), -1, BIT_BLOCK, words.shape[-1])
         return words.transpose(1, 3, 0, 2) if masked else words.transpose(1, 0, 3, 2)
-    planes = padded(planes, BIT_BLOCK, 3)
+    planes = padded(planes, BIT_BLOCK, NIBBLES)
     # Byte b of 32-bit lane i is channel 8b + i, so that widening by masks and shifts leaves channels in order.
     octets = planes.reshape(len(planes), -1, BIT_VECTORS, 4, 8, planes.shape[-1]).transpose(1, 0, 5, 2, 4, 3).copy()
     octets = octets.reshape(*octets.shape[:3], BIT_BLOCK)

@@ -53,8 +53,8 @@ def forward(progress: Array, scratch: Array, steps: Array, bits: Array, out: Arr
     step, rows = steps[0], len(out)
     tasks, task = -(-rows // step.chunk), claim(address(progress))
     while task < tasks:
-        first, noted = task * step.chunk, address(choices) if step.pooled > 1 else 0
-        multiply(step, address(bits), address(out), noted, first, min(step.chunk, rows - first), aligned(address(scratch)))
+        first = task * step.chunk
+        multiply(step, address(bits), address(choices), address(out), first, min(step.chunk, rows - first), aligned(address(scratch)))
         task = complete(address(progress))
     wait_for(address(progress), tasks)
 

@@ -146,6 +146,11 @@ def copy_32(target: Value, source: Value) -> None:
     target.store(source.load(vector_of(I8, 32)))
 
 
+@primitive()
+def clear_32(target: Value) -> None:
+    target.store(target.constant(vector_of(I8, 32), 0))
+
+
 def embedded(anchor: Value, name: str, content: bytes) -> Value:
     """The address of a table that is compiled into the code."""
     module = anchor.builder.module

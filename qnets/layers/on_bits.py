@@ -13,7 +13,7 @@ from qnets.kernels import training as kernels
 from qnets.kernels.bit_weights import bit_product_fields
 from qnets.kernels.product import scratch_bytes
 from qnets.kernels.signed_sums import PASS, UNIT_BYTES, VECTOR
-from qnets.kernels.steps import bit_bytes, make_step, pooled_table, round_up, window_table
+from qnets.kernels.steps import Tail, bit_bytes, make_step, pooled_table, round_up, window_table
 from qnets.kernels.vectors import LANES
 from qnets.layers.fast import Geometry
 from qnets.quantizers.fast import refuse_second_derivative, run_kernel, threads_for
@@ -78,7 +78,7 @@ class _Product(torch.autograd.Function):
         weight_planes = 1 if weights.levels == (-1, 1) else 2
         planes = np.moveaxis(weights.bits, 2, 0)[weight_planes - 1 :: -1]
         fields = bit_product_fields(planes, 1, x.shape[1], window, inputs.levels, geometry.pad_value)
-        fields.update(source_stride=inputs.bits.strides[1], source_positions=inputs.bits.shape[1], target_stride=4 * channels)
+        fields.update(source_stride=inputs.bits.strides[1], source_positions=inputs.bits.shape[1], target_stride=4 * channels, tail=Tail.CHOICES)
         keep: list[np.ndarray] = []
         out = torch.empty(len(x), *size, channels, dtype=torch.float32, device="cpu")
         choices = np.empty((rows if window.shape[1] > 1 else 0, round_up(channels, LANES)), np.uint8)

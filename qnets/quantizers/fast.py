@@ -1,11 +1,13 @@
 """When the Numba kernels may stand in for torch's operations, and how they run beside torch's threads."""
 
 import ctypes
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -58,11 +60,23 @@ def threads_for(worth: float) -> int:
 
 
 def run_kernel(kernel: Any, worth: float, scratch_bytes: int, *arguments: Any, keep: object = None) -> None:
-    """`qnets.kernels.threads.share`, on up to `worth` of torch's threads."""
-    from qnets.kernels.threads import on_pool, share
+    """Runs kernel(progress, scratch, *arguments) on up to `worth` of torch's threads, each with its own scratch.
 
-    team = _on_torchs_threads if _openmp_parallel else on_pool
-    share(kernel, threads_for(worth), scratch_bytes, *arguments, keep=keep, team=team)
+    `keep` owns any memory that the arguments hold only addresses of. Helpers hold it, in case Ctrl-C ends this call.
+    """
+    from qnets.kernels.threads import helpers, new_progress
+
+    progress, threads = new_progress(), threads_for(worth)
+
+    def work(_: object = keep) -> None:
+        kernel(progress, np.empty(scratch_bytes, np.uint8), *arguments)
+
+    if threads > 1 and _openmp_parallel:
+        _on_torchs_threads(work, threads)
+        return
+    for _ in range(threads - 1):
+        helpers(os.getpid(), torch.get_num_threads() - 1).submit(work)
+    work()
 
 
 def _on_torchs_threads(work: Callable[[], None], threads: int) -> None:
