@@ -110,7 +110,7 @@ def kept_megabytes(model, x):
     """What a forward pass saves for the backward one, parameters apart."""
     storages = {}
     with torch.autograd.graph.saved_tensors_hooks(lambda t: storages.setdefault(t.untyped_storage().data_ptr(), t), lambda t: t):
-        model.train()(x)
+        model.train()(x.clone())
     for parameter in model.parameters():
         storages.pop(parameter.data_ptr(), None)
     return sum(tensor.untyped_storage().nbytes() for tensor in storages.values()) / 1e6

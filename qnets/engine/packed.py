@@ -48,8 +48,8 @@ class PackedModel:
     def __call__(self, x: Any) -> Any:
         """Float32 outputs for a batch (N, *input_shape): an array for an array, and a tensor on x's device for a tensor."""
         if type(x) is not np.ndarray and "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
-            values = x.float() if x.is_floating_point() else x
-            return sys.modules["torch"].from_numpy(self(values.numpy(force=True))).to(x.device)
+            y = sys.modules["torch"].from_numpy(self((x.float() if x.is_floating_point() else x).numpy(force=True)))
+            return y if x.is_cpu else y.to(x.device)
         return self._runner(checked_input(self.graph, x), self._threads)
 
     @cached_property

@@ -31,14 +31,13 @@ class Runner:
         elif threads > 1:
             at_once = min(at_once, -(-images // (8 * threads)))  # small tasks even out a helper's late start
 
-        def work(helping: bool) -> None:  # a helper that holds this keeps the plan's memory alive, even after Ctrl-C
+        def work(helping: bool = True) -> None:  # a helper that holds this keeps the plan's memory alive, even after Ctrl-C
             run(progress, np.empty(scratch, np.uint8), plan.steps, rows, out, at_once, plan.arena_bytes, arena, _BELL, helping)
 
         if threads > 1:
             progress[TICKET] = next(_tickets)
-            for _ in range(threads - 1):
-                helpers(os.getpid(), most_threads - 1).submit(work, True)
-        work(False)
+            helpers(os.getpid()).submit(work, threads - 1)
+        work(helping=False)
         if progress[BAD_INPUT] and not self.takes_nan:
             raise ValueError(f"the input holds NaN or an infinity, first in row {np.isfinite(rows).all(1).argmin()}")
         return out.reshape(images, *self.result.shape)

@@ -98,6 +98,10 @@ class Value:
         signature = ir.FunctionType(returns or self.kind, [operand.type for operand in operands])
         return self.emit("call", cgutils.get_or_insert_function(self.builder.module, signature, name.format(suffix)), operands)
 
+    def opaque(self) -> "Value":
+        """The same x86 vector. LLVM cannot regroup the sums that pass through this, which would spill registers."""
+        return self.emit("asm", ir.FunctionType(self.kind, [self.kind]), "", "=x,0", [self.raw], False)
+
     def pointer(self, kind: Any) -> "Value":
         return self.emit("inttoptr", self, kind.as_pointer())
 

@@ -14,7 +14,7 @@ from qnets.kernels.vectors import (
 )  # fmt: skip
 
 CHUNK = 48  # patches gathered at once: their sums stay in the first-level cache
-SPAN = 54 if BY_TABLE else 64  # steps in one call of a bit tile: their weights stay there too
+SPAN = 42 if BY_TABLE else 64  # steps in one call of a bit tile: their weights stay there too
 PATCH_STEP = 2 * tiles.NIBBLES if BY_TABLE else 4  # bytes that a step takes in a patch, and in the weights of a block:
 WEIGHT_STEP = BIT_BLOCK * (tiles.NIBBLES if BY_TABLE else 4)
 PATCHES_BYTES = 2**18  # fewer patches are gathered where they would not fit in this much of the second-level cache
@@ -133,6 +133,8 @@ def _sum_bits(step: Any, patches: int, stride: int, used: int, starts: int, chan
                 at, into = patches + row * stride + PATCH_STEP * start, sums + row * SUMS_STRIDE
                 if not BY_TABLE and is_masked:
                     tiles.masked_tile(at, stride, span, steps, into, gain)
+                elif used - row <= 2:
+                    tiles.short_tile(at, stride, span, steps, into, gain)
                 else:
                     tiles.bit_tile(at, stride, span, steps, into, gain)
         weights += step.block_bytes // step.weight_planes
@@ -154,7 +156,7 @@ def multiply(step: Any, source: int, other: int, target: int, first: int, count:
             position = 0 if position + 1 == windows else position + 1
     if BY_TABLE and not is_float:
         paired, length = patches + _MOST_ROWS * stride, (tiles.NIBBLES * step.steps + 1) // 2
-        for row in range(0, (used + BIT_ROWS - 1) & -BIT_ROWS, 2):
+        for row in range(0, used, 2):
             at = patches + row * stride
             tiles.pair_up(at, at + stride, length, paired + row * 2 * stride, starts + 4 * (_MOST_ROWS + row))
         patches, stride = paired, 2 * stride

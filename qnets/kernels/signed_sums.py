@@ -7,14 +7,14 @@ A pass covers 32 k. This is the method of the four Russians, and it is as exact 
 
 from itertools import accumulate
 
-from qnets.kernels.jit import I1, I16, I64, Value, primitive, repeat, vector_of
+from qnets.kernels.jit import I1, I16, I32, I64, Value, primitive, repeat, vector_of
 from qnets.kernels.vectors import FLOATS, LANES
 
 GROUPS = (6, 6, 5, 5, 5, 5)
 PASS = sum(GROUPS)
 VECTOR = 4 * LANES
 TABLE_BYTES = VECTOR * sum(2**size for size in GROUPS)
-UNIT_BYTES = 2 * LANES * len(GROUPS)  # the table offsets of 16 m, for one pass
+UNIT_BYTES = 4 * LANES  # for each of 16 m, a word with its signs in one pass
 
 _FIRST_K = [0, *accumulate(GROUPS)]
 _FIRST_ENTRY = [0, *accumulate(2**size for size in GROUPS)]
@@ -40,21 +40,21 @@ def tabulate(tables: Value, values: Value, low: Value, spacing: Value) -> None:
 
 @primitive()
 def index_signs(target: Value, rows: Value, offset: Value) -> None:
-    """Writes one unit of table offsets, from the 16 bits at `offset` in each of the 32 rows whose addresses are given."""
+    """Writes one unit: the transpose of the 16 bits at `offset` in each of the 32 rows whose addresses are given."""
     shorts = vector_of(I16, LANES)
-    for group, size in enumerate(GROUPS):
-        offsets = target.constant(shorts, _FIRST_ENTRY[group] * VECTOR)
-        for j in range(size):
-            bits = ((rows + 8 * (_FIRST_K[group] + j)).load(I64) + offset).load(I16)
-            offsets += bits.emit("sext", bits.emit("bitcast", bits, vector_of(I1, LANES)), shorts) & (VECTOR << j)
-        (target + group * 2 * LANES).store(offsets)
+    halves = [target.constant(shorts, 0)] * 2
+    for k in range(PASS):
+        bits = ((rows + 8 * k).load(I64) + offset).load(I16)
+        halves[k // 16] |= bits.emit("sext", bits.emit("bitcast", bits, vector_of(I1, LANES)), shorts) & (1 << k % 16)
+    target.store(halves[0].shuffle(halves[1], [m + half for m in range(LANES) for half in (0, LANES)]))
 
 
 @primitive()
-def add_signed(out: Value, tables: Value, offsets: Value, units: Value) -> None:
+def add_signed(out: Value, tables: Value, signs: Value, units: Value) -> None:
     """Adds one pass to the vectors of `units` × 16 consecutive m."""
-    for unit in repeat(units):
-        for m in repeat(units.constant(I64, LANES)):
-            at, total = offsets + unit * UNIT_BYTES + m * 2, out + (unit * LANES + m) * VECTOR
-            found = [(tables + (at + group * 2 * LANES).load(I16).widen(I64)).load(FLOATS) for group in range(len(GROUPS))]
-            total.store(sum(found, total.load(FLOATS)))
+    for m in repeat(units * LANES):
+        word, at = (signs + m * 4).load(I32).widen(I64), out + m * VECTOR
+        total = at.load(FLOATS)
+        for size, k, entry in zip(GROUPS, _FIRST_K, _FIRST_ENTRY, strict=False):
+            total += (tables + entry * VECTOR + ((word >> k) & (2**size - 1)) * VECTOR).load(FLOATS)
+        at.store(total)

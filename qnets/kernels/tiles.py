@@ -57,28 +57,24 @@ def float_tile(patches: Value, stride: Value, weights: Value, steps: Value, sums
         (sums + row * SUMS_STRIDE + column * LANES * 4).store(total.value)
 
 
-def _popcount_tile(masked: bool) -> Any:
+def _popcount_tile(rows: int, masked: bool, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value) -> None:
     """The total is Σ popcount(patch ^ sign), or Σ popcount((patch ^ sign) & mask), and a step is 32 bits."""
     words = vector_of(I32, WIDTH // 4)
     counted = I8 if TARGET.counter == "bytes" else I32
     run = 31 if counted == I8 else 2**20  # steps before a count could overflow
-
-    def tile(patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value) -> None:
-        for start in repeat(steps, run):
-            counts = _zeros(steps, vector_of(counted, 8 * WIDTH // counted.width), BIT_ROWS, BIT_VECTORS)
-            for index in repeat(_run_length(steps, start, run)):
-                step = start + index
-                for (row, column), count in counts.items():
-                    at = weights + (step * ((1 + masked) * BIT_VECTORS) + column) * WIDTH
-                    differing = (patches + stride * row + step * 4).load(I32).splat(words.count) ^ at.load(words)
-                    if masked:
-                        differing &= (at + BIT_VECTORS * WIDTH).load(words)
-                    count.value += differing.view(counted).call("llvm.ctpop.{}")
+    for start in repeat(steps, run):
+        counts = _zeros(steps, vector_of(counted, 8 * WIDTH // counted.width), rows, BIT_VECTORS)
+        for index in repeat(_run_length(steps, start, run)):
+            step = start + index
             for (row, column), count in counts.items():
-                total = count.value if counted == I32 else _pair_sums(_pair_sums(count.value, I16), I32)
-                _add_into(sums + row * SUMS_STRIDE + column * WIDTH, total, gain)
-
-    return primitive()(tile)
+                at = weights + (step * ((1 + masked) * BIT_VECTORS) + column) * WIDTH
+                differing = (patches + stride * row + step * 4).load(I32).splat(words.count) ^ at.load(words)
+                if masked:
+                    differing &= (at + BIT_VECTORS * WIDTH).load(words)
+                count.value += differing.view(counted).call("llvm.ctpop.{}")
+        for (row, column), count in counts.items():
+            total = count.value if counted == I32 else _pair_sums(_pair_sums(count.value, I16), I32)
+            _add_into(sums + row * SUMS_STRIDE + column * WIDTH, total, gain)
 
 
 def _pair_sums(lanes: Value, wider: Any) -> Value:
@@ -110,16 +106,15 @@ def pair_up(first: Value, second: Value, count: Value, target: Value, parities: 
     parities.store(totals.emit("trunc", totals, vector_of(I32, 2)))
 
 
-@primitive()
-def _table_tile(patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value) -> None:
+def _table_tile(rows: int, masked: bool, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value) -> None:
     """The total is Σ 2·half(patch, sign) on AVX2, which has no popcount: the mismatches, but for the parities.
 
     A nibble of each of two rows picks a table, and one byte shuffle looks up 32 channels' weight nibbles in it.
     A step's seven results add up within a byte's halves, so 1,792 products take sixteen instructions.
     """
-    tables, octets, pairs = embedded(steps, "pair_tables", _PAIR_TABLES), vector_of(I8, 32), BIT_ROWS // 2
+    tables, octets, pairs = embedded(steps, "pair_tables", _PAIR_TABLES), vector_of(I8, 32), rows // 2
     run = 255 // (2 * NIBBLES)  # steps before a byte could overflow
-    wide = _zeros(steps, vector_of(I16, 16), BIT_ROWS, BIT_VECTORS, 2)
+    wide = _zeros(steps, vector_of(I16, 16), rows, BIT_VECTORS, 2)
     for start in repeat(steps, run):
         plain, shifted = (_zeros(steps, octets, pairs, BIT_VECTORS) for _ in range(2))
         for index in repeat(_run_length(steps, start, run)):
@@ -130,7 +125,7 @@ def _table_tile(patches: Value, stride: Value, weights: Value, steps: Value, sum
                 table = (tables + offset).load(vector_of(I8, 16))
                 signs = (weights + (nibble * BIT_VECTORS + column) * WIDTH).load(octets)
                 counts = table.shuffle(table, list(range(16)) * 2).call("llvm.x86.avx2.pshuf.b", signs)
-                found[pair, column] = found[pair, column] + counts if part else counts
+                found[pair, column] = (found[pair, column] + counts).opaque() if part else counts
             for key, counts in found.items():
                 plain[key].value += counts
                 shifted[key].value += (counts.view(I16) >> 4).view(I8)
@@ -146,8 +141,13 @@ def _table_tile(patches: Value, stride: Value, weights: Value, steps: Value, sum
             _add_into(sums + row * SUMS_STRIDE + (4 * column + 2 * upper + odd) * 32, counts32, gain + gain)
 
 
-bit_tile = _table_tile if BY_TABLE else _popcount_tile(masked=False)
-masked_tile = _popcount_tile(masked=True)
+def _tile(rows: int, masked: bool) -> Any:
+    emit = _table_tile if BY_TABLE else _popcount_tile
+    return primitive()(lambda a, b, c, d, e, f: emit(rows, masked, a, b, c, d, e, f))
+
+
+bit_tile, masked_tile = _tile(BIT_ROWS, masked=False), _tile(BIT_ROWS, masked=True)
+short_tile = _tile(2, masked=False)  # for the last rows, and a lone image's dense layers
 
 
 def padded(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:

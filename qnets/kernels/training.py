@@ -105,8 +105,8 @@ def weight_gradient(
     square = values + PASS * VECTOR
     rows = square + LANES * VECTOR
     sums = rows + 8 * PASS
-    offsets = sums + blocks_each * units_each * LANES * VECTOR
-    clear_row = offsets + PASSES_AT_ONCE * units_each * UNIT_BYTES
+    signs = sums + blocks_each * units_each * LANES * VECTOR
+    clear_row = signs + PASSES_AT_ONCE * units_each * UNIT_BYTES
 
     tasks, task = -(-units // units_each) * block_ranges, claim(address(progress))
     while task < tasks:
@@ -126,7 +126,7 @@ def weight_gradient(
                             at = address(bits) + image * bits.strides[0] + read * bits.strides[1]
                             addresses_at(rows)[k] = at if read >= 0 and image < images else clear_row
                             image, position = (image + 1, 0) if position + 1 == windows else (image, position + 1)
-                    index_signs(offsets + (turn * my_units + unit) * UNIT_BYTES, rows, 2 * part)
+                    index_signs(signs + (turn * my_units + unit) * UNIT_BYTES, rows, 2 * part)
             for block in range(my_blocks):
                 c = (first_block + block) * LANES
                 (row, choice), position = divmod(start, pooled), start % windows
@@ -142,7 +142,7 @@ def weight_gradient(
                         row, choice = (row + 1, 0) if choice + 1 == pooled else (row, choice + 1)
                         position = 0 if position + 1 == windows else position + 1
                     tabulate(tables, values, low, spacing)
-                    add_signed(sums + block * my_units * LANES * VECTOR, tables, offsets + turn * my_units * UNIT_BYTES, my_units)
+                    add_signed(sums + block * my_units * LANES * VECTOR, tables, signs + turn * my_units * UNIT_BYTES, my_units)
         for block in range(my_blocks):
             c = (first_block + block) * LANES
             for unit in range(my_units):
@@ -153,14 +153,14 @@ def weight_gradient(
 
 
 @kernel
-def index_weights(progress: Array, scratch: Array, bits: Array, offsets: Array) -> None:
-    """Weight bits (channels, taps, 2, bytes) → table offsets (pass, plane, tap, unit, …) for `input_gradient`."""
-    tasks, planes, taps, units, _ = offsets.shape
+def index_weights(progress: Array, scratch: Array, bits: Array, signs: Array) -> None:
+    """Weight bits (channels, taps, 2, bytes) → words of signs (pass, plane, tap, unit, …) for `input_gradient`."""
+    tasks, planes, taps, units, _ = signs.shape
     task = claim(address(progress))
     while task < tasks:
         for k in range(PASS):  # rows past the last meet a gradient of zero
             addresses_at(address(scratch))[k] = address(bits) + min(task * PASS + k, len(bits) - 1) * bits.strides[0]
-        to = address(offsets) + task * offsets.strides[0]
+        to = address(signs) + task * signs.strides[0]
         for plane in range(planes):
             for tap in range(taps):
                 for unit in range(units):
@@ -172,7 +172,7 @@ def index_weights(progress: Array, scratch: Array, bits: Array, offsets: Array) 
 
 @kernel
 def input_gradient(
-    progress: Array, scratch: Array, gradient: Array, choices: Array, offsets: Array, window: Array, units_each: int,
+    progress: Array, scratch: Array, gradient: Array, choices: Array, signs: Array, window: Array, units_each: int,
     out: Array,
 ) -> None:  # fmt: skip
     """out[image, position read, input] = Σ gradient·weight. Lanes are images, so any window is one vector's work.
@@ -181,7 +181,7 @@ def input_gradient(
     """
     images, _, channels = gradient.shape
     positions, pooled, taps = window.shape
-    passes, planes, _, units, _ = offsets.shape
+    passes, planes, _, units, _ = signs.shape
     _, sources, inputs = out.shape
     unit_ranges, noted = -(-units // units_each), address(choices) if pooled > 1 else 0
 
@@ -212,7 +212,7 @@ def input_gradient(
                         read = window[position, choice, tap]
                         for plane in range(planes if read >= 0 else 0):
                             unit = ((turn * planes + plane) * taps + tap) * units + first_unit
-                            add_signed(sums + read * stride, tables, address(offsets) + unit * UNIT_BYTES, my_units)
+                            add_signed(sums + read * stride, tables, address(signs) + unit * UNIT_BYTES, my_units)
         for read in range(sources):
             for unit in range(my_units):
                 c = (first_unit + unit) * LANES

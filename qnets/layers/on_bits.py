@@ -116,14 +116,14 @@ def _input_gradient(
 ) -> Tensor:
     """(N, *size, inputs)"""
     units, sources = bits.shape[-1] // 2, shape[2:].numel()
-    offsets = np.empty((math.ceil(len(bits) / PASS), planes, window.shape[2], units, UNIT_BYTES), np.uint8)
-    run_kernel(kernels.index_weights, offsets.size / 2**17, 8 * PASS, bits, offsets)
+    signs = np.empty((math.ceil(len(bits) / PASS), planes, window.shape[2], units, UNIT_BYTES), np.uint8)
+    run_kernel(kernels.index_weights, signs.size / 2**15, 8 * PASS, bits, signs)
     # A window's sums should fit in the second-level cache, and each thread should have a task.
     units_each = _even_share(units, max(1, 144 // window.shape[2]), threads // math.ceil(shape[0] / LANES))
     out = torch.empty(shape[0], *shape[2:], shape[1], dtype=torch.float32, device="cpu")
     run_kernel(
         kernels.input_gradient, threads, kernels.SMALL_SCRATCH + sources * units_each * LANES * VECTOR,
-        gradient, choices, offsets, window, units_each, out.view(shape[0], sources, -1).numpy(),
+        gradient, choices, signs, window, units_each, out.view(shape[0], sources, -1).numpy(),
     )  # fmt: skip
     return out
 

@@ -1,6 +1,6 @@
 """Binary residual networks with float shortcuts, in the manner of Bi-Real Net and ReActNet."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +11,12 @@ from qnets.quantizers import PolynomialSTE, Sign
 
 
 class Block(nn.Module):
-    """prelu(x + norm(conv(sign(norm(x))))), with binary weights. To widen, the shortcut repeats its channels.
+    """activation(x + norm(conv(sign(norm(x))))), with binary weights. To widen, the shortcut repeats its channels.
 
     The float twin has a ReLU in the sign's place.
     """
 
-    def __init__(self, inputs: int, outputs: int, quantized: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, activation: nn.Module, quantized: bool) -> None:
         super().__init__()
         if outputs % inputs:
             raise ValueError(f"each width must be a multiple of the one before, got {inputs} and then {outputs}")
@@ -24,7 +24,7 @@ class Block(nn.Module):
         self.copies = outputs // inputs
         self.centre = nn.BatchNorm2d(inputs) if quantized else nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU())
         self.conv = QuantConv(inputs, outputs, 3, padding=1, **binary if quantized else FLOAT)
-        self.activation = nn.PReLU(outputs)
+        self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
         shortcut = torch.cat([x] * self.copies, 1) if self.copies > 1 else x
@@ -32,23 +32,36 @@ class Block(nn.Module):
 
 
 def resnet(
-    quantized: bool = True, *, widths: Sequence[int] = (128, 256, 512), depth: int = 4, in_channels: int = 3, classes: int = 10
+    quantized: bool = True,
+    *,
+    widths: Sequence[int] = (128, 256, 512),
+    depth: int | Sequence[int] = 4,
+    activation: Callable[[int], nn.Module] = nn.PReLU,
+    in_channels: int = 3,
+    classes: int = 10,
 ) -> nn.Sequential:
-    """A float stem that halves the image, `depth` binary blocks at each width with a max-pool between, and a float head.
+    """A float stem that halves the image, binary blocks at each width with a max-pool between, and a float head.
 
-    It takes images of any size in [0, 1].
+    It takes images of any size in [0, 1]. `depth` is the number of blocks at every width, or at each.
+    `activation` makes a block's from its number of channels.
     """
     layers: list[nn.Module] = [
         Normalize([0.5] * in_channels, 0.25),
         nn.Conv2d(in_channels, widths[0], 4, stride=2, padding=1, bias=False),
         nn.BatchNorm2d(widths[0]),
     ]
-    for stage, (inputs, width) in enumerate(zip([widths[0], *widths], widths, strict=False)):
+    depths, inputs = [depth] * len(widths) if isinstance(depth, int) else depth, widths[0]
+    for stage, (width, blocks) in enumerate(zip(widths, depths, strict=True)):
         layers += [nn.MaxPool2d(2)] if stage else []
-        layers += [Block(width if index else inputs, width, quantized) for index in range(depth)]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.BatchNorm1d(widths[-1]), nn.Linear(widths[-1], classes))
+        for _ in range(blocks):
+            layers.append(Block(inputs, width, activation(width), quantized))
+            inputs = width
+    return nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.BatchNorm1d(inputs), nn.Linear(inputs, classes))
 
 
 def small_cifar(quantized: bool = True, *, in_channels: int = 3, classes: int = 10) -> nn.Sequential:
-    """The `resnet` that learns CIFAR-10 best in half an hour on two cores."""
-    return resnet(quantized, widths=(64, 128, 256), depth=2, in_channels=in_channels, classes=classes)
+    """A `resnet` of five blocks, sized to learn CIFAR-10 in half an hour on two cores."""
+    return resnet(
+        quantized, widths=(96, 192, 384), depth=(1, 2, 2), in_channels=in_channels, classes=classes,
+        activation=lambda _: nn.LeakyReLU(0.2, inplace=True),  # as accurate here as a PReLU, and quicker to train
+    )  # fmt: skip

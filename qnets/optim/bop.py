@@ -4,19 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from qnets.layers import QuantLayer
+from qnets.optim.base import Combined, WeightwiseOptimizer
 from qnets.quantizers import Sign
 
 
-class Bop(Optimizer):
+class Bop(WeightwiseOptimizer):
     """The binary optimizer (Helwegen et al., 2019): m ← (1 − γ)m + γg, and flip where w·m > threshold.
 
     Each step leaves its weights at exactly ±1. γ is a group's "lr", so that schedulers act on it.
     For a whole model, use `Bop.for_model`.
     """
+
+    averages = ("momentum",)
 
     def __init__(self, params: ParamsT, gamma: float = 1e-4, threshold: float = 1e-8) -> None:
         if isinstance(params, nn.Module):
@@ -32,7 +35,7 @@ class Bop(Optimizer):
         gamma: float = 1e-4,
         threshold: float = 1e-8,
         others: Callable[[list[nn.Parameter]], Optimizer] = lambda parameters: torch.optim.Adam(parameters, 1e-2),
-    ) -> "Combined":
+    ) -> Combined:
         """One optimizer that gives Bop the weights whose quantizer is binary, and `others` the rest."""
         layers = [layer for layer in model.modules() if isinstance(layer, QuantLayer)]
         binary = {layer.weight for layer in layers if layer.weight_quantizer.levels == Sign.levels}
@@ -42,47 +45,7 @@ class Bop(Optimizer):
             raise ValueError("Bop found no binary weights to train; give layers weight_quantizer=Sign()")
         return Combined(cls(flipped, gamma, threshold), *([others(rest)] if rest else []))
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                state = self.state[weight]
-                if not state:
-                    state["momentum"] = torch.zeros_like(weight)
-                with torch.no_grad():
-                    momentum = state["momentum"].lerp_(weight.grad, group["lr"])
-                    weight.lt_(0).mul_(-2).add_(1)
-                    weight.mul_((weight * momentum).gt_(group["threshold"]).mul_(-2).add_(1))
-        return loss
-
-
-class Combined(Optimizer):
-    """Several optimizers, each with parameters of its own, as one that schedulers and `state_dict` can use."""
-
-    def __init__(self, *optimizers: Optimizer) -> None:
-        super().__init__([group for optimizer in optimizers for group in optimizer.param_groups], {})
-        self.optimizers = optimizers
-        for optimizer in optimizers:
-            self.state.update(optimizer.state)
-        self._share()
-
-    def _share(self) -> None:
-        groups = iter(self.param_groups)
-        for optimizer in self.optimizers:
-            optimizer.state = self.state
-            optimizer.param_groups = [next(groups) for _ in optimizer.param_groups]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"optimizers": self.optimizers}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._share()  # loading makes new groups and state
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
-        for optimizer in self.optimizers:
-            optimizer.step()
-        return loss
+    def update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+        momentum = state["momentum"].lerp_(gradient, group["lr"])
+        weight.lt_(0).mul_(-2).add_(1)
+        weight.mul_((weight * momentum).gt_(group["threshold"]).mul_(-2).add_(1))

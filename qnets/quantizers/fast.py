@@ -74,8 +74,7 @@ def run_kernel(kernel: Any, worth: float, scratch_bytes: int, *arguments: Any, k
     if threads > 1 and _openmp_parallel:
         _on_torchs_threads(work, threads)
         return
-    for _ in range(threads - 1):
-        helpers(os.getpid(), torch.get_num_threads() - 1).submit(work)
+    helpers(os.getpid()).submit(work, threads - 1)
     work()
 
 

@@ -1,5 +1,6 @@
 """One pass over the training data."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,7 @@ from tqdm.auto import tqdm
 from qnets.training.devices import best_layout
 from qnets.training.distillation import Teacher
 from qnets.training.feeding import Data, batches, with_last_merged
-from qnets.training.meter import Loss, Meter
+from qnets.training.meter import BATCHES_AT_ONCE, Loss, Meter
 from qnets.training.ranks import ALONE, Ranks, shards_itself
 
 
@@ -32,8 +33,7 @@ class Stepper:
     def run_epoch(self, train: Data, epoch: int, bar: tqdm) -> None:
         meter = Meter(self.model, self.loss, self.device, f"the training data in epoch {epoch}")
         sharing = ALONE if shards_itself(train) else self.ranks
-        # On the CPU reading costs nothing, so a bad batch is caught before it reaches the weights.
-        live = self.device.type == "cpu"
+        live = self.device.type == "cpu" and not bar.disable  # reading would make an accelerator wait
         arrange = None
         self.replica.train()
         for all_x, all_y in with_last_merged(batches(train, self.device), 2 * sharing.count):
@@ -42,10 +42,10 @@ class Stepper:
             arrange = arrange or best_layout(self.model, all_x)
             x, y = arrange(sharing.share(all_x)), sharing.share(all_y)
             self.optimizer.zero_grad()
-            with torch.autocast("cuda" if self.device.type == "cuda" else "cpu", torch.bfloat16, self.bfloat16):
+            with torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
                 logits = self.replica(x)
             loss = meter.add(x, logits, y)
-            if live:
+            if live and bar.n % BATCHES_AT_ONCE == 0:
                 mean_loss, mean_accuracy, _ = meter.read()
                 bar.set_postfix_str(f"loss {mean_loss:.3f}, accuracy {mean_accuracy:.1%}", refresh=False)
             if self.teacher:

@@ -11,6 +11,7 @@ from qnets.layers import FeatureQuantizer
 from qnets.training.ranks import ALONE, Ranks
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+BATCHES_AT_ONCE = 16
 
 
 class Meter:
@@ -19,8 +20,9 @@ class Meter:
     def __init__(self, model: Any, loss: Loss, device: torch.device, place: str) -> None:
         self.loss, self.place = loss, place
         self.rows = self.classes = 0
-        self.counts = torch.zeros(3, dtype=torch.int64, device=device)  # correct, bad labels, bad inputs
-        self.loss_sum = torch.zeros((), device=device)
+        self.counts = torch.zeros(2, dtype=torch.int64, device=device)  # correct predictions, bad labels
+        self.sums = torch.zeros(2, device=device)  # of the loss, and of the inputs times zero
+        self._waiting: list[tuple[Tensor, ...]] = []
         # A packed model checks its own input, and to a FeatureQuantizer NaN means missing.
         self.checks_input = isinstance(model, nn.Module) and not any(
             isinstance(module, FeatureQuantizer) for module in model.modules()
@@ -32,28 +34,41 @@ class Meter:
             found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise ValueError(f"expected the model to return logits shaped ({len(y)}, classes), got {found}")
         self.classes = logits.shape[1]
-        if y.ndim == 1:
-            labels = targets = y.long().clamp(0, self.classes - 1)  # a label out of range would abort a CUDA kernel
-            bad_labels = (labels != y).sum()
-        elif y.shape == logits.shape:
-            targets = y.float()
-            labels, bad_labels = targets.argmax(1), ((targets < 0).any(1) | ~(targets.sum(1) > 0)).sum()
-        else:
+        if y.ndim != 1 and y.shape != logits.shape:
             raise ValueError(f"expected labels shaped (N,), or one-hot (N, {self.classes}), got {tuple(y.shape)}")
-        bad_input = ~x.sum(dtype=torch.float32).isfinite() if self.checks_input else torch.zeros_like(bad_labels)
-        self.counts += torch.stack([(logits.argmax(1) == labels).sum(), bad_labels, bad_input])
-        loss = self.loss(logits.float(), targets) 
+        # A label out of range would abort a CUDA kernel.
+        targets = y.long().clamp(0, self.classes - 1) if y.ndim == 1 else y.to(torch.float32, copy=True)
+        loss = self.loss(logits.float(), targets)
         if loss.ndim:
             raise ValueError(f"expected the loss to return one number, got shape {tuple(loss.shape)}")
-        self.loss_sum.add_(loss.detach(), alpha=len(y))
+        checked = x.sum(dtype=torch.float32) if self.checks_input else self.sums[1]
+        self._waiting.append((logits.detach(), y.clone(), targets, loss.detach() * len(y), checked))  # a loader may reuse y
         self.rows += len(y)
+        if logits.is_cpu and not (math.isfinite(loss.item() + checked.item()) and torch.equal(y, targets)):
+            self.read()  # looking costs nothing here, so a bad batch is caught before it reaches the weights
+        elif len(self._waiting) == BATCHES_AT_ONCE:
+            self._count()
         return loss
+
+    def _count(self) -> None:
+        """Adds up the waiting batches together, since each small operation has a fixed cost."""
+        if not self._waiting:
+            return
+        logits, ys, targets, losses, inputs = zip(*self._waiting, strict=True)
+        y, labels = torch.cat(ys), torch.cat(targets)
+        bad = labels != y if y.ndim == 1 else (labels < 0).any(1) | ~(labels.sum(1) > 0)
+        correct = torch.cat(logits).argmax(1) == (labels if y.ndim == 1 else labels.argmax(1))
+        self.counts += torch.stack([correct.sum(), bad.sum()])
+        total = torch.stack(losses).sum()
+        self.sums += torch.stack([total, (torch.stack(inputs) * 0).sum()])
+        self._waiting.clear()
 
     def read(self, ranks: Ranks = ALONE) -> tuple[float, float, int]:
         """(mean loss, accuracy, rows) over all ranks so far, or an error for what was wrong in them."""
-        correct, bad_labels, bad_inputs = ranks.total(self.counts).tolist()
+        self._count()
+        correct, bad_labels = ranks.total(self.counts).tolist()
+        loss, bad_inputs = ranks.total(self.sums).tolist()
         rows = int(ranks.total(self.counts.new_tensor(self.rows)))
-        loss = float(ranks.total(self.loss_sum))
         if not rows:
             raise ValueError(f"{self.place} is empty: it gave no batches")
         if bad_labels:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from qnets import QuantDense, Sign
-from qnets.optim import AdaBelief, Bop
+from qnets.optim import AdaBelief, Bop, Muon
 
 
 def test_adabelief_takes_the_papers_steps():
@@ -60,3 +60,14 @@ def test_one_optimizer_for_a_model_schedules_and_resumes():
         step(twin, resumed)
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert model[0].weight.unique().tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize("shape", [(8, 4, 3, 3), (40, 1, 2, 2)])
+def test_muon_steps_along_the_gradients_singular_vectors_evenly(shape):
+    weight = nn.Parameter(torch.zeros(shape))
+    u, spectrum, v = torch.linalg.svd(torch.randn(shape).flatten(1), full_matrices=False)
+    weight.grad = (u * torch.logspace(0, -1.3, len(spectrum)) @ v).view(shape)
+    Muon([weight], lr=0.1).step()
+    gains = (u.T @ -weight.detach().flatten(1) @ v.T).diag()
+    assert 0.5 < gains.min() / gains.max()
+    assert gains.square().sum() == pytest.approx(0.01 * weight.numel(), rel=1e-3)
