@@ -22,7 +22,12 @@ NETWORKS = {  # builder, batch size
 
 device = choose_device()
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-parser.add_argument("--network", choices=NETWORKS, default="resnet" if device.type == "cuda" else "small", help="the last three keep their published recipes")
+parser.add_argument(
+    "--network",
+    choices=NETWORKS,
+    default="resnet" if device.type == "cuda" else "small",
+    help="the last three keep their published recipes",
+)
 parser.add_argument("--epochs", type=int, default=30 if device.type == "cuda" else 3, help="passes over the data")
 parser.add_argument("--data", type=Path, help="where CIFAR-10 is kept, or a folder of images sorted by class")
 parser.add_argument("--only", choices=["float", "binary"], help="train one of the two")
@@ -44,7 +49,9 @@ classes = len(train.classes)
 if args.network.startswith("baseline"):
     networks, recipe = {"float": build(classes=classes)}, {"optimizer": torch.optim.Adam}
 else:
-    networks = {kind: build(kind == "binary", classes=classes) for kind in ([args.only] if args.only else ["float", "binary"])}
+    networks = {
+        kind: build(kind == "binary", classes=classes) for kind in ([args.only] if args.only else ["float", "binary"])
+    }
     recipe = {
         "optimizer": lambda parameters: torch.optim.Adam(parameters, 0.01, fused=True),
         "scheduler": lambda optimizer: LambdaLR(optimizer, lambda step: 1 / (1 + 0.0001 * step)),
@@ -61,9 +68,14 @@ if args.network in ("small", "resnet"):
 
 for name, network in networks.items():
     few = train.sample(5 * batch_size)
-    trial = qnets.train_model(copy.deepcopy(network), few, epochs=2, train_rows=1, progress=False, **recipe | {"settle": False})
+    trial = qnets.train_model(
+        copy.deepcopy(network), few, epochs=2, train_rows=1, progress=False, **recipe | {"settle": False}
+    )
     minutes = trial.times[-1] / few.rows * (train.rows + test.rows / 3) * args.epochs / 60
-    print(f"Expect about {minutes:.0f} min for {args.epochs} epochs of the {name} {args.network} network on {device}", flush=True)
+    print(
+        f"Expect about {minutes:.0f} min for {args.epochs} epochs of the {name} {args.network} network on {device}",
+        flush=True,
+    )
 
 comparison = qnets.compare(networks, train, test, epochs=args.epochs, train_rows=2000, **recipe)
 print(comparison)

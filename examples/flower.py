@@ -27,7 +27,10 @@ train, test = qnets.data.Batches(*flower(), 100, shuffle=True), qnets.data.Batch
 models = {
     "float": nn.Sequential(nn.Linear(2, 20), nn.ReLU(), nn.Linear(20, 20), nn.ReLU(), nn.Linear(20, 8)),
     "ternary": nn.Sequential(
-        FeatureQuantizer(2, 25, train.x), QuantDense(50, 20), QuantDense(20, 20), QuantDense(20, 8, output_quantizer=None)
+        FeatureQuantizer(2, 25, train.x),
+        QuantDense(50, 20),
+        QuantDense(20, 20),
+        QuantDense(20, 8, output_quantizer=None),
     ),
 }
 comparison = qnets.compare(models, train, test, epochs=args.epochs)

@@ -17,7 +17,9 @@ parser.add_argument("--sample", action="store_true", help="use the 8,000 digits 
 parser.add_argument("--output", help="a .qnet file for the packed model, which takes 8-bit pixels")
 args = parser.parse_args()
 
-train, test = (qnets.data.mnist_sample if args.sample else qnets.data.mnist)(batch_size=256 if args.recipe == "sparse" else 64)
+train, test = (qnets.data.mnist_sample if args.sample else qnets.data.mnist)(
+    batch_size=256 if args.recipe == "sparse" else 64
+)
 if args.validate:
     train, test = train.split(1 / 6)
 torch.manual_seed(args.seed)
@@ -30,13 +32,17 @@ if args.recipe == "bop":
 
 if args.recipe == "sparse":
     gated = {"weight_quantizer": Sign(), "weight_sparsifier": L0Gate()}
-    model = nn.Sequential(nn.Flatten(), Binarize(), QuantDense(784, 256, **gated), QuantDense(256, 10, output_quantizer=None, **gated))
+    model = nn.Sequential(
+        nn.Flatten(), Binarize(), QuantDense(784, 256, **gated), QuantDense(256, 10, output_quantizer=None, **gated)
+    )
     options = {"loss": lambda logits, y: nn.functional.cross_entropy(logits, y) + 3e-6 * qnets.l0_penalty(model)}
 
 history = qnets.train_model(model, train, test, epochs=args.epochs, **options)
 packed = qnets.freeze(model, test.x)
-weights = torch.cat([layer.quantized_weight().flatten() for layer in model if isinstance(layer, qnets.layers.QuantLayer)])
-print(f"{'Validation' if args.validate else 'Test'} accuracy: {history.test_acc[-1]:.2%}, and packed: {qnets.accuracy(packed, test):.2%}")
+weights = torch.cat(
+    [layer.quantized_weight().flatten() for layer in model if isinstance(layer, qnets.layers.QuantLayer)]
+)
+print(f"Accuracy: {history.test_acc[-1]:.2%}, and packed: {qnets.accuracy(packed, test):.2%}")
 print(f"Zero weights: {(weights == 0).float().mean():.1%}. Training took {sum(history.times):.0f} s.")
 if args.output:
     packed.save(args.output)

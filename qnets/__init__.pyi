@@ -1,10 +1,11 @@
-from . import export as export
 from . import data as data
+from . import export as export
 from . import layers as layers
 from . import models as models
 from . import optim as optim
 from . import plots as plots
 from . import quantizers as quantizers
+from . import training as training
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .engine import PackedModel as PackedModel
@@ -14,6 +15,7 @@ from .freezing import freeze as freeze
 from .layers import FeatureQuantizer as FeatureQuantizer
 from .layers import L0Gate as L0Gate
 from .layers import Normalize as Normalize
+from .layers import Normalized as Normalized
 from .layers import QuantConv as QuantConv
 from .layers import QuantDense as QuantDense
 from .layers import ShiftedPReLU as ShiftedPReLU
@@ -41,8 +43,7 @@ from .quantizers import StochasticSTE as StochasticSTE
 from .quantizers import SwishSTE as SwishSTE
 from .quantizers import Ternary as Ternary
 from .training import History as History
+from .training import Teacher as Teacher
 from .training import accuracy as accuracy
 from .training import predict as predict
 from .training import train_model as train_model
-from .training import Teacher as Teacher
-from .layers import Normalized as Normalized

@@ -40,12 +40,16 @@ def _parser() -> argparse.ArgumentParser:
     options.add_argument("--seed", type=int, default=0)
     command(info)
     options = command(predict)
-    options.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="one CSV file, or images and folders of them")
+    options.add_argument(
+        "inputs", nargs="+", type=Path, metavar="INPUT", help="one CSV file, or images and folders of them"
+    )
     options.add_argument("--ignore", action="append", default=[], metavar="COLUMN", help="a column that is no feature")
     options.add_argument("-o", "--output", type=Path, help="the CSV file to write; standard output by default")
     options = command(export)
     options.add_argument("--to", required=True, choices=SUFFIXES)
-    options.add_argument("-o", "--output", type=Path, help="by default, a new file named after the model, in this folder")
+    options.add_argument(
+        "-o", "--output", type=Path, help="by default, a new file named after the model, in this folder"
+    )
     options = command(bench)
     options.add_argument("--batch-size", type=_positive, nargs="+", default=[1, 256])
     options.add_argument("--threads", type=_positive)
@@ -78,7 +82,11 @@ def compare(options: argparse.Namespace) -> None:
     else:
         train, test = qnets.data.image_folder(options.data, size=32, batch_size=64)
     torch.manual_seed(options.seed)
-    builder: Any = {"mnist": qnets.models.mlp, "mnist-sample": qnets.models.mlp, "fashion-mnist": qnets.models.mnist_cnn}.get(options.data)
+    builder: Any = {
+        "mnist": qnets.models.mlp,
+        "mnist-sample": qnets.models.mlp,
+        "fashion-mnist": qnets.models.mnist_cnn,
+    }.get(options.data)
     shape = {} if builder else {"in_channels": train.x.shape[1], "classes": len(train.classes)}
     models = {kind: (builder or qnets.models.small_cifar)(kind == "binary", **shape) for kind in ("float", "binary")}
     comparison = qnets.compare(models, train.augmented() if name == "cifar10" else train, test, epochs=options.epochs)
@@ -135,7 +143,7 @@ def bench(options: argparse.Namespace) -> None:
         pixels = np.random.default_rng(0).integers(0, 256, (size, *packed.graph.input_shape), np.uint8)
         call = functools.partial(packed, pixels if packed.graph.pixels else pixels / np.float32(255))
         seconds = statistics.median(take_turns({"": call})[""])
-        print(f"batch {size}, up to {packed.threads} threads: {seconds * 1e3:.3f} ms a call, {size / seconds:,.0f} a second")
+        print(f"batch {size}, up to {packed.threads} threads: {seconds * 1e3:.3f} ms, {size / seconds:,.0f} a second")
 
 
 def _unused(stem: str, *suffixes: str) -> list[Path]:

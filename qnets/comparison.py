@@ -75,11 +75,16 @@ class Comparison:
         headers = ["model", "epochs", f"{split} accuracy", "weight bytes", "training", "CPU inference", "run by"]
         rows = [
             [
-                name, str(result.history.epochs), f"{result.accuracy:.2%}", f"{result.nbytes:,}",
-                f"{sum(result.history.times):.1f} s", f"{result.rate:,.0f} /s", "qnets, packed" if result.packed else "PyTorch",
+                name,
+                str(result.history.epochs),
+                f"{result.accuracy:.2%}",
+                f"{result.nbytes:,}",
+                f"{sum(result.history.times):.1f} s",
+                f"{result.rate:,.0f} /s",
+                "qnets, packed" if result.packed else "PyTorch",
             ]
             for name, result in self.results.items()
-        ]  # fmt: skip
+        ]
         alignment = ["left", *["right"] * 5, "left"] if rows else None
         notes = [f"{name}: {result.note}" for name, result in self.results.items() if result.note]
         return "\n".join([tabulate(rows, headers, colalign=alignment, disable_numparse=True), *notes])
@@ -103,7 +108,11 @@ def compare(
         options["seed"] = int(torch.randint(2**31, ()))
     histories: dict[str, History] = {}
     for number, (name, model) in enumerate(models.items()):
-        own = {"checkpoint": Path(path).with_stem(f"{Path(path).stem}-{number}")} if (path := options.get("checkpoint")) else {}
+        own = (
+            {"checkpoint": Path(path).with_stem(f"{Path(path).stem}-{number}")}
+            if (path := options.get("checkpoint"))
+            else {}
+        )
         history = train_model(model, train, test, epochs=epochs, **options | own)
         if history.times:
             histories[name] = history

@@ -95,7 +95,9 @@ def confusion_matrix(labels: Any, predictions: Any, classes: Sequence[str] | Non
         axis.set_yticks(range(len(names)), names)
         for (row, column), count in np.ndenumerate(counts):
             colour = "white" if count > counts.max() / 2 else "black"
-            axis.text(column, row, str(count), ha="center", va="center", color=colour, fontsize=min(8, 120 / len(names)))
+            axis.text(
+                column, row, str(count), ha="center", va="center", color=colour, fontsize=min(8, 120 / len(names))
+            )
     return figure
 
 

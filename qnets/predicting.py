@@ -55,14 +55,18 @@ def _rows(graph: Graph, path: Path, ignored: Sequence[str]) -> np.ndarray:
     if named_pixels := set(pixel_names) <= set(names):
         names = pixel_names
     if len(names) != size:
-        raise ValueError(f"{path} has {len(names)} feature columns and the model takes {size}; drop others with --ignore")
+        raise ValueError(
+            f"{path} has {len(names)} feature columns and the model takes {size}; drop others with --ignore"
+        )
     values = table.numbers(names)
     # For a model of images, numbers above 1 can only be bytes.
     if (named_pixels or graph.pixels or len(graph.input_shape) == 3) and values.max() > 1:
         values = whole_numbers(table, names, 255) / np.float32(255)
     if not graph.missing and np.isnan(values).any():
         row, column = np.argwhere(np.isnan(values))[0]
-        raise ValueError(f"{path}: {names[column]!r} in data row {row + 1} is empty, and the model takes no missing values")
+        raise ValueError(
+            f"{path}: {names[column]!r} in data row {row + 1} is empty, and the model takes no missing values"
+        )
     return values.reshape(-1, *graph.input_shape)
 
 

@@ -7,7 +7,18 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from qnets import Binarize, Heaviside, LearnedSign, Normalize, QuantConv, QuantDense, Scaled, ShiftedPReLU, Sign, Ternary
+from qnets import (
+    Binarize,
+    Heaviside,
+    LearnedSign,
+    Normalize,
+    QuantConv,
+    QuantDense,
+    Scaled,
+    ShiftedPReLU,
+    Sign,
+    Ternary,
+)
 
 
 class Branches(nn.Module):
@@ -59,7 +70,9 @@ def random_network(seed, dims=None):
         pool = getattr(nn, f"MaxPool{dims}d")(*pick([(2,), (2,), (3, 2, 1)])) if roomy else nn.Identity()
         if style == "fused":
             activation = pick([None, nn.Hardtanh(), nn.PReLU(outputs)])
-            layers += [QuantConv(channels, outputs, kernel, activation, pool=pick([None, pool]), **geometry, **options())]
+            layers += [
+                QuantConv(channels, outputs, kernel, activation, pool=pick([None, pool]), **geometry, **options())
+            ]
         else:
             bare = options() | {"output_quantizer": None, "batchnorm": False}
             tail = [getattr(nn, f"BatchNorm{dims}d")(outputs), pick([quantizer(), LearnedSign(outputs)])]

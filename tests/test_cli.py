@@ -27,7 +27,9 @@ def write_images(folder, digits, count):
 
 
 def test_help_loads_nothing_heavy():
-    shown = subprocess.run([sys.executable, "-X", "importtime", "-m", "qnets", "--help"], capture_output=True, text=True)
+    shown = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "qnets", "--help"], capture_output=True, text=True
+    )
     assert "predict" in shown.stdout
     assert "numpy" not in shown.stderr
 
@@ -69,7 +71,9 @@ def test_predict_on_images(packed, digits, capsys):
 def test_info_export_and_bench(capsys):
     for arguments in (["info"], ["bench"], *(["export", "--to", target] for target in ("onnx", "qonnx", "c", "rules"))):
         assert main([*arguments, "net.qnet"]) == 0
-    assert {path.name for path in Path().iterdir()} == {f"net.{end}" for end in ("qnet", "onnx", "qonnx.onnx", "c", "h", "rules.txt")}
+    assert {path.name for path in Path().iterdir()} == {
+        f"net.{end}" for end in ("qnet", "onnx", "qonnx.onnx", "c", "h", "rules.txt")
+    }
     assert "ternary weights" in (printed := capsys.readouterr().out)
     assert "batch 256" in printed
 

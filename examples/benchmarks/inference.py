@@ -75,7 +75,8 @@ def measure(case, folder, rounds):
         if shutil.which("gcc"):
             calls["qnets, C export"] = compiled_c(packed, x, folder)
     if case == "mlp-batch":
-        calls["PyTorch float32"] = torch.inference_mode()(lambda twin=build(False).eval(): twin(torch.from_numpy(x)))
+        twin = build(False).eval()
+        calls["PyTorch float32"] = torch.inference_mode()(lambda: twin(torch.from_numpy(x)))
     times = take_turns(calls, rounds, turn=0.1)
     return [
         (case, batch, threads, name, 1e3 * statistics.median(own), statistics.median(np.divide(own, times["qnets"])))

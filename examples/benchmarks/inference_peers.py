@@ -77,15 +77,23 @@ def _binary_node(node, value, y, batch, x, *others):
             bits = openvino.Tensor(openvino.Type.u1, list(weight.shape))
             bits.data[:] = np.packbits(weight, bitorder="little").view(bits.data.dtype)
             window = getattr(node, "window", None)
-            geometry = (window.stride, window.before, window.after, window.dilation) if window else ([1, 1], [0, 0], [0, 0], [1, 1])
+            geometry = (
+                (window.stride, window.before, window.after, window.dilation)
+                if window
+                else ([1, 1], [0, 0], [0, 0], [1, 1])
+            )
             return ops.binary_convolution(x, openvino.op.Constant(bits), *map(list, geometry), "xnor-popcount", 0.0)
         case Conv():
             window = node.window
-            return ops.convolution(x, node.weight_values, *map(list, (window.stride, window.before, window.after, window.dilation)))
+            return ops.convolution(
+                x, node.weight_values, *map(list, (window.stride, window.before, window.after, window.dilation))
+            )
         case Dense():
             return ops.matmul(ops.reshape(x, [batch, -1], False), node.weight_values, False, True)
         case Threshold():
-            cut = by_channel(np.nextafter(node.thresholds[0], np.float32(-np.inf)) - np.float32(0.5 if value.bound else 0))
+            cut = by_channel(
+                np.nextafter(node.thresholds[0], np.float32(-np.inf)) - np.float32(0.5 if value.bound else 0)
+            )
             return ops.fake_quantize(x, cut, cut, np.zeros_like(cut), np.ones_like(cut), 2)
         case Affine():
             return ops.add(ops.multiply(x, by_channel(node.scale)), by_channel(node.shift))

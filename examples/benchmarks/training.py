@@ -10,7 +10,11 @@ import time
 
 import torch
 from brevitas import nn as brevitas
-from brevitas.quant import SignedBinaryActPerTensorConst, SignedBinaryWeightPerTensorConst, SignedTernaryWeightPerTensorConst
+from brevitas.quant import (
+    SignedBinaryActPerTensorConst,
+    SignedBinaryWeightPerTensorConst,
+    SignedTernaryWeightPerTensorConst,
+)
 from tabulate import tabulate
 from torch import nn
 
@@ -52,7 +56,9 @@ def rebuilt(model, library):
         options = {"bias": False} | ({"kernel_size": 3, "padding": layer.padding} if is_conv else {})
         if library == "brevitas":
             weights = SignedTernaryWeightPerTensorConst if is_ternary else SignedBinaryWeightPerTensorConst
-            product = (brevitas.QuantConv2d if is_conv else brevitas.QuantLinear)(*sizes, weight_quant=weights, **options)
+            product = (brevitas.QuantConv2d if is_conv else brevitas.QuantLinear)(
+                *sizes, weight_quant=weights, **options
+            )
             sign = brevitas.QuantIdentity(SignedBinaryActPerTensorConst)
         else:
             product, sign = (nn.Conv2d if is_conv else nn.Linear)(*sizes, **options), HandwrittenSign()
@@ -109,7 +115,9 @@ def in_train_model(model, data):
 def kept_megabytes(model, x):
     """What a forward pass saves for the backward one, parameters apart."""
     storages = {}
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: storages.setdefault(t.untyped_storage().data_ptr(), t), lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: storages.setdefault(t.untyped_storage().data_ptr(), t), lambda t: t
+    ):
         model.train()(x.clone())
     for parameter in model.parameters():
         storages.pop(parameter.data_ptr(), None)
@@ -128,7 +136,10 @@ def measure(case, rounds):
         "hand-written STE": (rebuilt(build(True), "torch"), False),
         "float twin, tuned": (build(False), True),
     }
-    runs = {name: in_train_model(model, data) if tuned is None else in_own_loop(model, data, tuned) for name, (model, tuned) in entries.items()}
+    runs = {
+        name: in_train_model(model, data) if tuned is None else in_own_loop(model, data, tuned)
+        for name, (model, tuned) in entries.items()
+    }
     turns = [[run() for run in runs.values()] for _ in range(rounds)]
     return [
         (

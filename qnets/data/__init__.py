@@ -6,6 +6,13 @@ from qnets.data.kaggle import digit_images_csv, digits_csv
 from qnets.data.public import DataUnavailableError, cifar10, fashion_mnist, mnist, mnist_sample
 
 __all__ = [
-    "Batches", "DataUnavailableError", "cifar10", "digit_images_csv", "digits_csv", "fashion_mnist", "image_folder",
-    "mnist", "mnist_sample",
-]  # fmt: skip
+    "Batches",
+    "DataUnavailableError",
+    "cifar10",
+    "digit_images_csv",
+    "digits_csv",
+    "fashion_mnist",
+    "image_folder",
+    "mnist",
+    "mnist_sample",
+]

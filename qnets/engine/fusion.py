@@ -12,7 +12,7 @@ from qnets.kernels.steps import Tail
 
 @dataclass
 class Chain:
-    """Pointwise nodes that a step applies as it writes. `end` is the last one's value, and `added` an addition's other."""
+    """Pointwise nodes that a step applies as it writes: `end` is the last one's value, `added` a sum's other term."""
 
     end: int
     nodes: dict[Tail, Node] = field(default_factory=dict)
@@ -66,12 +66,18 @@ class Fusion:
     def threshold_after(self, number: int) -> int | None:
         """The threshold that alone reads these sums, if all that read it in turn want its bits whole."""
         packed, node = self._only_reader(number)
-        return packed if isinstance(node, Threshold) and node.repeat == 1 and self._only_as_bits(packed, packed) else None
+        return (
+            packed if isinstance(node, Threshold) and node.repeat == 1 and self._only_as_bits(packed, packed) else None
+        )
 
     def chain(self, source: int, first: int | None, is_ready: Callable[[int], bool]) -> Chain:
         """The longest tail from `source`, beginning with node `first` or else with its only reader."""
         chain, number = Chain(source), first or self._only_reader(source)[0]
-        while (node := self.maker(number)) and (tail := tail_of(node)) and max(chain.nodes, default=0) < min(tail, Tail.PRELU):
+        while (
+            (node := self.maker(number))
+            and (tail := tail_of(node))
+            and max(chain.nodes, default=0) < min(tail, Tail.PRELU)
+        ):
             if tail == Tail.ADD:
                 added = sum(node.inputs) - chain.end
                 if not is_ready(added):

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qnets.engine.inputs import checked_input
+from qnets.engine.report import report
 from qnets.files import StrPath
 from qnets.graph import Graph, storage, stored_bytes
-from qnets.engine.report import report
 
 if TYPE_CHECKING:
     from qnets.engine.runner import Runner
@@ -46,7 +46,7 @@ class PackedModel:
         return sum(map(stored_bytes, self.graph.nodes))
 
     def __call__(self, x: Any) -> Any:
-        """Float32 outputs for a batch (N, *input_shape): an array for an array, and a tensor on x's device for a tensor."""
+        """Float32 outputs for a batch (N, *input_shape): an array for an array, and for a tensor one on its device."""
         if type(x) is not np.ndarray and "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
             y = sys.modules["torch"].from_numpy(self((x.float() if x.is_floating_point() else x).numpy(force=True)))
             return y if x.is_cpu else y.to(x.device)

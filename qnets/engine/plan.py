@@ -63,7 +63,15 @@ class Plan:
         self._drafts.clear()
 
     def _add(
-        self, kind: Kind, source: Buffer, target: Buffer, other: Buffer | None = None, *, read: int = 0, write: int = 0, **fields: Any
+        self,
+        kind: Kind,
+        source: Buffer,
+        target: Buffer,
+        other: Buffer | None = None,
+        *,
+        read: int = 0,
+        write: int = 0,
+        **fields: Any,
     ) -> Buffer:
         """Adds a step that begins at float `read` of each source row and at float `write` of each target row."""
         for buffer in (source, other or source, target):
@@ -72,7 +80,8 @@ class Plan:
         usual = {
             "kind": kind, "source": (source, 4 * read), "other": (other or source, 0), "target": (target, 4 * write),
             "source_stride": source.stride, "source_positions": source.positions, "target_stride": target.stride,
-            "positions": target.positions, "channels": channels, "pooled": 1, "chunk": max(1, CHUNK_ELEMENTS // channels),
+            "positions": target.positions, "channels": channels, "pooled": 1,
+            "chunk": max(1, CHUNK_ELEMENTS // channels),
         }  # fmt: skip
         self._drafts.append(usual | fields)
         self.microseconds += target.positions * channels / 5000
@@ -85,7 +94,9 @@ class Plan:
             if isinstance(node, Threshold):
                 fields = weights.threshold_fields(node.thresholds, node.falling)
                 levels = np.array(node.levels, np.float32)
-                made = self._add(Kind.LEVELS, self._compared(node), _floats_for(value), weights=levels, **fields, **_rows_of(value))
+                made = self._add(
+                    Kind.LEVELS, self._compared(node), _floats_for(value), weights=levels, **fields, **_rows_of(value)
+                )
             elif node and (source := self.fusion.before_reshapes(number)):
                 made = self._reshaped(self.floats(source), self.graph.values[source].shape, value.shape)
             else:
@@ -122,13 +133,18 @@ class Plan:
         size = source.positions * source.stride // 4
         if np.array_equal(order, np.arange(size)):
             return source
-        return self._add(Kind.SHUFFLE, source, Buffer(len(order), 4), window=order.astype(np.int32), source_positions=size)
+        return self._add(
+            Kind.SHUFFLE, source, Buffer(len(order), 4), window=order.astype(np.int32), source_positions=size
+        )
 
     def _plan(self, number: int, node: Node) -> None:
         x, y = self.graph.values[node.inputs[0]], self.graph.values[number]
         match node:
             case Conv() if is_depthwise(node):
-                source, taps = self._repeated(node.inputs[0], y.channels // x.channels), node.weight_values.reshape(y.channels, -1).T
+                source, taps = (
+                    self._repeated(node.inputs[0], y.channels // x.channels),
+                    node.weight_values.reshape(y.channels, -1).T,
+                )
                 self._pool(number, Kind.WEIGHTED_POOL, source, node.window, node.pad_value, weights=taps, divisor=1)
             case Product():
                 self._product(number, node)
@@ -141,24 +157,40 @@ class Plan:
                 self._floats[number], written = _floats_for(y), 0
                 for index in node.inputs:
                     part = self.graph.values[index]
-                    self._add(Kind.MAP, self.floats(index), self._floats[number], write=written, channels=part.channels, **_rows_of(part))
+                    self._add(
+                        Kind.MAP,
+                        self.floats(index),
+                        self._floats[number],
+                        write=written,
+                        channels=part.channels,
+                        **_rows_of(part),
+                    )
                     written += part.channels
             case Activation() if not tail_of(node):
-                self._floats[number] = self._add(Kind[node.kind.upper()], self.floats(node.inputs[0]), _floats_for(y), **_rows_of(y))
+                self._floats[number] = self._add(
+                    Kind[node.kind.upper()], self.floats(node.inputs[0]), _floats_for(y), **_rows_of(y)
+                )
             case _:
                 chain = self._chain(node.inputs[0], number, number)
-                merged = 1 if y.channels % 16 == 0 else math.gcd(y.positions, 16)  # rows taken as one, to fill the vectors
-                target, fields = Buffer(y.positions // merged, 4 * y.channels * merged), weights.tail_fields(chain, y.channels, merged)
+                merged = (
+                    1 if y.channels % 16 == 0 else math.gcd(y.positions, 16)
+                )  # rows taken as one, to fill the vectors
+                target, fields = (
+                    Buffer(y.positions // merged, 4 * y.channels * merged),
+                    weights.tail_fields(chain, y.channels, merged),
+                )
                 source, other = self.floats(node.inputs[0]), None if chain.added is None else self.floats(chain.added)
-                self._floats[chain.end] = self._add(Kind.MAP, source, target, other, source_stride=target.stride, **fields)
+                self._floats[chain.end] = self._add(
+                    Kind.MAP, source, target, other, source_stride=target.stride, **fields
+                )
 
     def _pool(self, number: int, kind: Kind, source: Buffer, window: Window, fill: float, **fields: Any) -> None:
         x, y = self.graph.values[self.graph.nodes[number - 1].inputs[0]], self.graph.values[number]
         table = _table(x, window)
         self.microseconds += y.size * table.shape[-1] / 10_000
         self._floats[number] = self._add(
-            kind, source, _floats_for(y), window=table, taps=table.shape[-1], padding=np.full(y.channels, fill, np.float32),
-            source_stride=4 * y.channels, source_positions=x.positions, **fields,
+            kind, source, _floats_for(y), window=table, taps=table.shape[-1], source_positions=x.positions,
+            padding=np.full(y.channels, fill, np.float32), **_rows_of(y), **fields,
         )  # fmt: skip
 
     def _product(self, number: int, node: Product) -> None:
@@ -184,9 +216,18 @@ class Plan:
                 source = self.floats(index)
                 fields = weights.float_fields(part, table, pad_value)
                 fields.update(read=group * inputs, source_stride=4 * x.channels, source_positions=x.positions)
+            if isinstance(node, Conv) and groups == node.window.dilation[-1] == 1:
+                fields["adjacent"] = node.window.kernel[-1]
             if packed and isinstance(threshold := self.fusion.maker(packed), Threshold):
                 fields |= weights.threshold_fields(threshold.thresholds, threshold.falling)
-            self._add(fields.pop("kind"), source, target, other, write=group * len(part), **fields | weights.tail_fields(chain, y.channels))
+            self._add(
+                fields.pop("kind"),
+                source,
+                target,
+                other,
+                write=group * len(part),
+                **fields | weights.tail_fields(chain, y.channels),
+            )
         if packed:
             self._bits[packed, 0, y.channels] = target
         else:

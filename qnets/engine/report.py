@@ -36,5 +36,6 @@ def _precision(levels: tuple[float, ...]) -> str:
 
 def _kernel(node: Node, x: Value) -> str:
     if isinstance(node, Product):
-        return f"{'bits' if runs_on_bits(node, x) else 'float'}: {_precision(node.levels)} weights, {_precision(x.levels)} input"
+        kernel = "bits" if runs_on_bits(node, x) else "float"
+        return f"{kernel}: {_precision(node.levels)} weights, {_precision(x.levels)} input"
     return f"to {_precision(node.levels)}" if isinstance(node, Threshold) else ""

@@ -20,7 +20,9 @@ def bit_fields(
     counts = weight_planes(levels)
     assert counts is not None
     by_tap = np.ascontiguousarray(codes.transpose(0, 2, 1))
-    planes = np.stack([_packed(by_tap >= np.searchsorted(counts[:-1], plane + 1).item()) for plane in range(counts[-1])])
+    planes = np.stack(
+        [_packed(by_tap >= np.searchsorted(counts[:-1], plane + 1).item()) for plane in range(counts[-1])]
+    )
     return bit_product_fields(planes, max(map(abs, levels)), codes.shape[1], window, input_levels, pad_value)
 
 
@@ -47,7 +49,10 @@ def tail_fields(chain: Chain, channels: int, repeats: int = 1) -> dict[str, Any]
             numbers[:2] = node.scale, node.shift
         elif isinstance(node, Activation):
             numbers[2:] = node.parameters
-    return {"tail": sum(chain.nodes), "numbers": padded(np.tile(numbers, repeats), 1, 16).reshape(4, -1, 16).swapaxes(0, 1)}
+    return {
+        "tail": sum(chain.nodes),
+        "numbers": padded(np.tile(numbers, repeats), 1, 16).reshape(4, -1, 16).swapaxes(0, 1),
+    }
 
 
 def _packed(bits: np.ndarray) -> np.ndarray:

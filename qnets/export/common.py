@@ -16,7 +16,9 @@ def refusal(node: Node, target: str, reason: str) -> ExportError:
 
 def graph_of(packed: PackedModel) -> Graph:
     if not isinstance(packed, PackedModel):
-        raise TypeError(f"expected a packed model, got a {type(packed).__name__}; use qnets.freeze(model, example) first")
+        raise TypeError(
+            f"expected a packed model, got a {type(packed).__name__}; use qnets.freeze(model, example) first"
+        )
     return packed.graph
 
 

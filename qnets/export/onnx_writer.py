@@ -7,7 +7,21 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from qnets.files import StrPath, replacing
-from qnets.graph import Activation, Affine, Conv, Dense, Graph, Join, Node, Pool, Product, Reshape, Threshold, Value, Window
+from qnets.graph import (
+    Activation,
+    Affine,
+    Conv,
+    Dense,
+    Graph,
+    Join,
+    Node,
+    Pool,
+    Product,
+    Reshape,
+    Threshold,
+    Value,
+    Window,
+)
 
 FLOAT = TensorProto.FLOAT
 
@@ -49,7 +63,9 @@ class OnnxWriter:
         """Arrays among the inputs become constants."""
         name = f"{kind}_{len(self.operators)}"
         names = [item if isinstance(item, str) else f"{name}_{place}" for place, item in enumerate(inputs)]
-        self.constants += [numpy_helper.from_array(item, n) for item, n in zip(inputs, names, strict=True) if not isinstance(item, str)]
+        self.constants += [
+            numpy_helper.from_array(item, n) for item, n in zip(inputs, names, strict=True) if not isinstance(item, str)
+        ]
         self.operators.append(helper.make_node(kind, names, [f"{name}_out"], name, **attributes))
         return f"{name}_out"
 
@@ -59,7 +75,9 @@ class OnnxWriter:
                 return self.op("MatMul", x, self.weights(node, node.weight.T))
             case Conv():
                 x, pads = self.padded(x, node.window, node.pad_value) if node.pad_value else (x, _pads(node.window))
-                return self.op("Conv", x, self.weights(node, node.weight), group=node.groups, pads=pads, **_geometry(node.window))
+                return self.op(
+                    "Conv", x, self.weights(node, node.weight), group=node.groups, pads=pads, **_geometry(node.window)
+                )
             case Threshold():
                 if node.repeat > 1:
                     x = self.op("Gather", x, np.arange(value.channels).repeat(node.repeat), axis=1)
@@ -71,7 +89,12 @@ class OnnxWriter:
             case Pool():
                 # Runtimes refuse a pool's own padding once it is as wide as the kernel.
                 x, pads = self.padded(x, node.window, np.finfo(np.float32).min if node.kind == "max" else 0)
-                return self.op("MaxPool" if node.kind == "max" else "AveragePool", x, pads=pads, **_geometry(node.window, node.kind == "max"))
+                return self.op(
+                    "MaxPool" if node.kind == "max" else "AveragePool",
+                    x,
+                    pads=pads,
+                    **_geometry(node.window, node.kind == "max"),
+                )
             case Reshape():
                 return self.op("Reshape", x, np.array([0 if isinstance(self.batch, str) else self.batch, *node.shape]))
             case Join(kind="add"):
@@ -102,7 +125,7 @@ class OnnxWriter:
         return self.op("Gather", np.array(node.levels, np.float32), self.op("Cast", count, to=TensorProto.INT32))
 
     def affine(self, node: Affine, value: Value, x: str) -> str:
-        """A product and a sum round twice where the graph rounds once. Doubles mend that where it could tip a threshold."""
+        """Mul and Add round twice where the graph rounds once. Doubles mend that where it could tip a threshold."""
         scale, shift = along(node.scale, value), along(node.shift, value)
         rounds_twice = shift.any() and not np.isin(np.abs(np.frexp(scale)[0]), (0, 0.5)).all()
         if not (rounds_twice and self.feeds_threshold):
@@ -120,7 +143,9 @@ class OnnxWriter:
                 return self.op("Mul", x, self.op("Sigmoid", x))
             case "gelu":
                 error = self.op("Erf", self.op("Mul", x, np.array(0.5**0.5, np.float32)))
-                return self.op("Mul", self.op("Mul", x, np.array(0.5, np.float32)), self.op("Add", error, np.array(1, np.float32)))
+                return self.op(
+                    "Mul", self.op("Mul", x, np.array(0.5, np.float32)), self.op("Add", error, np.array(1, np.float32))
+                )
             case "softmax" | "log_softmax":
                 return self.op("Softmax" if kind == "softmax" else "LogSoftmax", x, axis=1)
         return self.op(kind.capitalize(), x)
@@ -136,4 +161,6 @@ def _pads(window: Window) -> list[int]:
 
 
 def _geometry(window: Window, dilated: bool = True) -> dict[str, Any]:
-    return {"kernel_shape": window.kernel, "strides": window.stride} | ({"dilations": window.dilation} if dilated else {})
+    return {"kernel_shape": window.kernel, "strides": window.stride} | (
+        {"dilations": window.dilation} if dilated else {}
+    )

@@ -27,7 +27,9 @@ class QonnxWriter(OnnxWriter):
             return self.op("BipolarQuant", x, _floats(1), domain=DOMAIN)
         signed = int(levels[0] < 0)
         bits = signed + math.ceil(math.log2(max(map(abs, levels)) + 1))
-        return self.op("Quant", x, *map(_floats, (1, 0, bits)), domain=DOMAIN, signed=signed, narrow=signed, rounding_mode="ROUND")
+        return self.op(
+            "Quant", x, *map(_floats, (1, 0, bits)), domain=DOMAIN, signed=signed, narrow=signed, rounding_mode="ROUND"
+        )
 
     def weights(self, node: Product, weight: np.ndarray) -> str | np.ndarray:
         if not node.levels:

@@ -164,7 +164,11 @@ def _step(node: Node) -> float:
 def _tested(node: Threshold, positions: int) -> list[Score]:
     """A quantized input counts the tests that its feature passes."""
     return [
-        Score(Count(tuple((Test(channel // node.repeat * positions + position, float(t)), not falling) for t in cuts)), _step(node), node.levels[0])
+        Score(
+            Count(tuple((Test(channel // node.repeat * positions + position, float(t)), not falling) for t in cuts)),
+            _step(node),
+            node.levels[0],
+        )
         for channel, (cuts, falling) in enumerate(zip(node.thresholds.T, node.falling, strict=True))
         for position in range(positions)
     ]
@@ -190,7 +194,9 @@ def _fired(node: Threshold, rules: Rules, prefix: str) -> list[Score]:
         sums = (score.step * np.arange(facts + 1) + score.base).astype(np.float32)
         for index, least in enumerate(np.searchsorted(sums, cuts).tolist()):
             name = f"{prefix}_{channel}" + (f"_{index}" if len(cuts) > 1 else "")
-            own.append(Rule(name, facts - least + 1, score.count.negated()) if falling else Rule(name, least, score.count))
+            own.append(
+                Rule(name, facts - least + 1, score.count.negated()) if falling else Rule(name, least, score.count)
+            )
         rules.rules += own
         units.append(Score(Count(tuple((rule, True) for rule in own)), _step(node), node.levels[0]))
     return units

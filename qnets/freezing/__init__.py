@@ -1,6 +1,6 @@
 """Tracing a torch model and folding it into a graph: the only bridge between the two."""
 
-from qnets.freezing.freeze import freeze
+from qnets.freezing.model import freeze
 from qnets.freezing.stages import FreezeError
 
 __all__ = ["FreezeError", "freeze"]

@@ -86,7 +86,9 @@ class Builder:
         while stages[-1].levels and floats and stages[floats - 1].monotone:
             floats -= 1
         for stage in stages[:floats]:
-            number = self.add(stage.node(number, self.values[number].channels), stage.apply(self.examples[number].clone()))
+            number = self.add(
+                stage.node(number, self.values[number].channels), stage.apply(self.examples[number].clone())
+            )
         if folded := stages[floats:]:
             example = self.examples[number]
             number = self.add(fold(folded, number, self.values[number], example), chained(folded)(example))
@@ -111,9 +113,9 @@ class Builder:
     def product(self, signal: Signal, node: Product, expected: Tensor) -> Signal:
         """Adds a dense layer or a convolution that reads `signal`."""
         on_pixels = signal.value == 0 and self.values[0].bound is not None and node.levels
-        if on_pixels and all(stage.kind == "affine" and stage.is_uniform for stage in signal.stages):
-            if made := self._product_on_pixels(signal, node, expected):
-                return made
+        folds = on_pixels and all(stage.kind == "affine" and stage.is_uniform for stage in signal.stages)
+        if folds and (made := self._product_on_pixels(signal, node, expected)):
+            return made
         return self.emit(replace(node, inputs=(self.number(signal),)), expected)
 
     def _product_on_pixels(self, signal: Signal, node: Product, expected: Tensor) -> Signal | None:
@@ -143,4 +145,6 @@ def check_agreement(name: str, found: Tensor, expected: Tensor, strays: float = 
         tolerance = 1e-4 * float(expected.nan_to_num().abs().max()) + 1e-5
         if 1 - np.isclose(found, expected, rtol=0, atol=tolerance, equal_nan=True).mean() <= strays:
             return
-    raise FreezeError(name, "its frozen form does not give its output for the example; it may have a hook or a custom forward")
+    raise FreezeError(
+        name, "its frozen form does not give its output for the example; it may have a hook or a custom forward"
+    )

@@ -97,13 +97,17 @@ class Lowering:
             return outputs.diagonal(dim1=1, dim2=3).flatten(1)
 
         example = self.builder.examples[x.value].repeat_interleave(each, 1)
-        found = fold((Stage(name, apply, levels=module.levels),), x.value, Value((module.out_features,)), example, probes=1)
+        found = fold(
+            (Stage(name, apply, levels=module.levels),), x.value, Value((module.out_features,)), example, probes=1
+        )
         thresholds, falling = found.thresholds.copy(), found.falling.copy()
         if module.missing_indicator:  # x ≥ −∞ fails only for NaN
             thresholds[:, module.k :: each], falling[module.k :: each] = -np.inf, True
         if found.falling.any():
             raise FreezeError(name, "the scaling ahead of a FeatureQuantizer must not turn a feature around")
-        node = Threshold(name=name, inputs=(x.value,), thresholds=thresholds, falling=falling, levels=found.levels, repeat=each)
+        node = Threshold(
+            name=name, inputs=(x.value,), thresholds=thresholds, falling=falling, levels=found.levels, repeat=each
+        )
         return self.builder.emit(node, module(x.example))
 
 
@@ -165,11 +169,15 @@ class _Interpreter(fx.Interpreter):
         self.does_arithmetic = False
 
     def run_on(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        by_name = {node: options[node.name] for node in self.graph.nodes if node.op == "placeholder" and node.name in options}
+        by_name = {
+            node: options[node.name] for node in self.graph.nodes if node.op == "placeholder" and node.name in options
+        }
         result = self.run(*arguments, initial_env=by_name, enable_io_processing=False)
         if isinstance(result, Signal) and self.does_arithmetic:
             # The batch's size has been taken for a constant, so make sure that it did not enter the numbers.
-            twice: Any = fx.node.map_aggregate((arguments, options), lambda x: torch.cat([x.example] * 2) if isinstance(x, Signal) else x)
+            twice: Any = fx.node.map_aggregate(
+                (arguments, options), lambda x: torch.cat([x.example] * 2) if isinstance(x, Signal) else x
+            )
             again = self.module(*twice[0], **twice[1])[:ROWS]
             if not torch.isclose(again, result.example, 1e-3, 1e-4, equal_nan=True).flatten(1).all(1).any():
                 raise FreezeError(self.layer, "its output depends on the size of the batch")
@@ -179,7 +187,11 @@ class _Interpreter(fx.Interpreter):
         """A tensor with several readers becomes a value at once, so that what is waiting is not computed for each."""
         result = super().run_node(node)
         readers = [user for user in node.users if user.target not in ("size", "dim", getattr)]
-        return self.lowering.builder.settled(result, self.layer) if isinstance(result, Signal) and len(readers) > 1 else result
+        return (
+            self.lowering.builder.settled(result, self.layer)
+            if isinstance(result, Signal) and len(readers) > 1
+            else result
+        )
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         return self.lowering.module(self.fetch_attr(target), _child(self.layer, target), *args, **kwargs)
@@ -192,12 +204,18 @@ class _Interpreter(fx.Interpreter):
 
     def _call(self, function: str, target: Any, args: Any, kwargs: Any) -> Any:
         result = target(*_examples(args), **_examples(kwargs))
-        if not _signals((args, kwargs)) or function in ("size", "dim") or (function == "getattr" and not torch.is_tensor(result)):
+        if (
+            not _signals((args, kwargs))
+            or function in ("size", "dim")
+            or (function == "getattr" and not torch.is_tensor(result))
+        ):
             return result
         function = function.strip("_")
         if function not in LOWERINGS or not isinstance(result, Tensor):
             raise FreezeError(self.layer, f"{type(self.module).__name__} uses {function}, which has no frozen form")
-        self.does_arithmetic |= LOWERINGS[function] is LOWERINGS["add"] and any(isinstance(n, int | float) for n in args)
+        self.does_arithmetic |= LOWERINGS[function] is LOWERINGS["add"] and any(
+            isinstance(n, int | float) for n in args
+        )
         call = Call(self.lowering.builder, self.layer, function, result, lambda x: target(x, *args[1:], **kwargs))
         try:
             return LOWERINGS[function](call, *args, **kwargs)

@@ -39,7 +39,9 @@ class Call:
         result = self.result if result is None else result
         if kind == "max":
             return self.builder.max_pool(x, self.name, window, result)
-        return self.builder.emit(Pool(name=self.name, inputs=(self.builder.number(x),), kind=kind, window=window), result)
+        return self.builder.emit(
+            Pool(name=self.name, inputs=(self.builder.number(x),), kind=kind, window=window), result
+        )
 
 
 def lowers(names: str) -> Callable[[Callable[..., Signal]], Callable[..., Signal]]:
@@ -61,13 +63,17 @@ def _nothing(call: Call, x: Signal, *_: Any, **options: Any) -> Signal:
 
 @lowers("flatten view reshape squeeze unsqueeze unflatten")
 def _reshape(call: Call, x: Signal, *_: Any, **__: Any) -> Signal:
-    call.require(len(call.result) == len(x.example) and call.result.ndim > 1, "it must keep the batch axis, and one more")
+    call.require(
+        len(call.result) == len(x.example) and call.result.ndim > 1, "it must keep the batch axis, and one more"
+    )
     return Signal(x.value, call.result, x.stages)
 
 
 @lowers("relu relu6 hardtanh clamp clip clamp_min")
 def _clip(call: Call, x: Signal, *ends: Any, **options: Any) -> Signal:
-    call.require(not any(isinstance(end, Tensor | Signal) for end in (*ends, *options.values())), "its ends must be numbers")
+    call.require(
+        not any(isinstance(end, Tensor | Signal) for end in (*ends, *options.values())), "its ends must be numbers"
+    )
     return call.stage(x, "clip", *call.apply(torch.tensor([-LARGEST, LARGEST])).tolist())
 
 
@@ -118,7 +124,9 @@ def _arithmetic(call: Call, first: Any, second: Any) -> Signal:
     constant = torch.as_tensor(constant).float()
     shape = [1] * (call.result.ndim - constant.ndim) + list(constant.shape)
     by_channel = call.result.shape == x.example.shape and shape[0] == 1 and constant.numel() == shape[1]
-    call.require(by_channel, f"its constant of shape {tuple(constant.shape)} must be one number, or one for each channel")
+    call.require(
+        by_channel, f"its constant of shape {tuple(constant.shape)} must be one number, or one for each channel"
+    )
     if call.function in ("div", "truediv"):
         call.require(x is first, "dividing by a computed tensor is not supported")
     numbers = constant.flatten()
@@ -139,23 +147,32 @@ def _arithmetic(call: Call, first: Any, second: Any) -> Signal:
 def _concatenate(call: Call, tensors: Sequence[Any], dim: int = 0) -> Signal:
     computed = all(isinstance(part, Signal) for part in tensors)
     call.require(computed and dim % call.result.ndim == 1, "only computed tensors can be joined, along the channels")
-    return call.builder.emit(Join(name=call.name, inputs=tuple(map(call.builder.number, tensors)), kind="concat"), call.result)
+    return call.builder.emit(
+        Join(name=call.name, inputs=tuple(map(call.builder.number, tensors)), kind="concat"), call.result
+    )
 
 
 def _window(x: Signal, kernel: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1) -> Window:
-    sizes = (np.broadcast_to(size, len(x.shape) - 1).tolist() for size in (kernel, stride or kernel, dilation, padding, padding))
+    sizes = (
+        np.broadcast_to(size, len(x.shape) - 1).tolist()
+        for size in (kernel, stride or kernel, dilation, padding, padding)
+    )
     return Window(*map(tuple, sizes))
 
 
 def _reaching(window: Window, x: Signal, result: Tensor) -> Window:
     """With enough padding at the end for this many outputs, as `ceil_mode` and "same" padding need."""
-    axes = zip(x.shape[1:], result.shape[2:], window.kernel, window.stride, window.dilation, window.margins, strict=True)
+    axes = zip(
+        x.shape[1:], result.shape[2:], window.kernel, window.stride, window.dilation, window.margins, strict=True
+    )
     after = tuple(max(b, (count - 1) * step + gap * (k - 1) + 1 - n - a) for n, count, k, step, gap, (a, b) in axes)
     return Window(window.kernel, window.stride, window.dilation, window.before, after)
 
 
 @lowers("max_pool1d max_pool2d max_pool3d")
-def _max_pool(call: Call, x: Signal, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, *_: Any, **__: Any) -> Signal:
+def _max_pool(
+    call: Call, x: Signal, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, *_: Any, **__: Any
+) -> Signal:
     return call.pool(x, "max", _reaching(_window(x, kernel_size, stride, padding, dilation), x, call.result))
 
 
@@ -190,7 +207,9 @@ def _reduce(call: Call, x: Signal, dim: Any = (), keepdim: bool = False) -> Sign
 @lowers("linear")
 def _linear(call: Call, x: Signal, weight: Tensor, bias: Tensor | None = None) -> Signal:
     call.require(len(x.shape) == 1, f"a dense layer freezes only on flat rows, not on the shape {x.shape}")
-    sums = call.builder.product(x, Dense(name=call.name, **weight_fields(call.name, weight)), functional.linear(x.example, weight))
+    sums = call.builder.product(
+        x, Dense(name=call.name, **weight_fields(call.name, weight)), functional.linear(x.example, weight)
+    )
     return shifted(call.builder, call.name, sums, bias)
 
 

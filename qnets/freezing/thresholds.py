@@ -46,7 +46,9 @@ def fold(stages: tuple[Stage, ...], source: int, x: Value, example: Tensor, prob
     node = Threshold(name=name, inputs=(source,), thresholds=thresholds.numpy(), falling=falling.numpy(), levels=levels)
 
     reach = float(x.bound if x.bound is not None else 2 * example.nan_to_num().abs().max() + 4)
-    spread = torch.linspace(-reach, reach, max(33, probes // x.channels // len(midpoints)))[:, None].repeat(1, x.channels)
+    spread = torch.linspace(-reach, reach, max(33, probes // x.channels // len(midpoints)))[:, None].repeat(
+        1, x.channels
+    )
     spread = spread.round() if whole else spread
     found = reference.apply(node, spread.numpy())
     if not np.allclose(found, evaluate(function, spread, x), rtol=1e-6, atol=0):

@@ -2,10 +2,33 @@
 
 from qnets.graph.network import Graph, stored_bytes
 from qnets.graph.nodes import (
-    Activation, Affine, Conv, Dense, Join, Node, Pool, Product, Reshape, Threshold, Value, Window,
-)  # fmt: skip
+    Activation,
+    Affine,
+    Conv,
+    Dense,
+    Join,
+    Node,
+    Pool,
+    Product,
+    Reshape,
+    Threshold,
+    Value,
+    Window,
+)
 
 __all__ = [
-    "Activation", "Affine", "Conv", "Dense", "Graph", "Join", "Node", "Pool", "Product", "Reshape", "Threshold", "Value",
-    "Window", "stored_bytes",
-]  # fmt: skip
+    "Activation",
+    "Affine",
+    "Conv",
+    "Dense",
+    "Graph",
+    "Join",
+    "Node",
+    "Pool",
+    "Product",
+    "Reshape",
+    "Threshold",
+    "Value",
+    "Window",
+    "stored_bytes",
+]

@@ -46,7 +46,9 @@ class Graph:
             taps = math.prod(node.window.kernel) if isinstance(node, Conv | Pool) else 0
             elements += values[-1].size + taps * values[-1].positions
             weights += node.weight.size if isinstance(node, Product) else 0
-            require(max(elements, weights) <= MAX_TOTAL, f"the network is past the limit of {MAX_TOTAL} weights or elements")
+            require(
+                max(elements, weights) <= MAX_TOTAL, f"the network is past the limit of {MAX_TOTAL} weights or elements"
+            )
         named = isinstance(self.classes, tuple) and all(isinstance(name, str) for name in self.classes)
         require(named and len(self.classes) in (0, values[-1].channels), f"expected {values[-1].channels} class names")
         object.__setattr__(self, "values", tuple(values))

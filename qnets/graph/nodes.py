@@ -97,12 +97,20 @@ class Window:
 
     def output_size(self, x: Value) -> Shape:
         parts = self.kernel, self.stride, self.dilation, self.before, self.after
-        valid = all(_whole_numbers(part, index < 3) and len(part) == len(x.shape) - 1 for index, part in enumerate(parts))
+        valid = all(
+            _whole_numbers(part, index < 3) and len(part) == len(x.shape) - 1 for index, part in enumerate(parts)
+        )
         require(valid and self.kernel, f"{self} does not suit the shape {x.shape}")
-        size = tuple((n + a + b - gap * (k - 1) - 1) // step + 1 for n, k, step, gap, a, b in zip(x.shape[1:], *parts, strict=True))
+        size = tuple(
+            (n + a + b - gap * (k - 1) - 1) // step + 1
+            for n, k, step, gap, a, b in zip(x.shape[1:], *parts, strict=True)
+        )
         require(min(size) > 0, f"its window is larger than its input of shape {x.shape}")
         padded = math.prod(n + a + b for n, (a, b) in zip(x.shape[1:], self.margins, strict=True))
-        require(max(math.prod(size + self.kernel), x.channels * padded) <= MAX_ELEMENTS, "its windows are past the size limit")
+        require(
+            max(math.prod(size + self.kernel), x.channels * padded) <= MAX_ELEMENTS,
+            "its windows are past the size limit",
+        )
         return size
 
 
@@ -136,7 +144,10 @@ class Product(Node):
     def _sums(self, x: Value, size: Shape, pad_value: float) -> Value:
         if self.levels != ():
             _check_levels(self.levels)
-            require(self.weight.dtype == np.uint8 and self.weight.max() < len(self.levels), "a weight is not one of its levels")
+            require(
+                self.weight.dtype == np.uint8 and self.weight.max() < len(self.levels),
+                "a weight is not one of its levels",
+            )
         else:
             _check_floats(self.weight, self.weight.shape, "weights")
         largest, pad = _bound_of(self.levels or 0.5), _bound_of(pad_value)
@@ -164,8 +175,13 @@ class Conv(Product):
 
     def output(self, x: Value) -> Value:
         size = self.window.output_size(x)
-        require(_whole_numbers((self.groups,), 1) and _is_number(self.pad_value), "its groups or pad value are not valid")
-        fits = self.weight.shape[1:] == (x.channels / self.groups, *self.window.kernel) and len(self.weight) % self.groups == 0
+        require(
+            _whole_numbers((self.groups,), 1) and _is_number(self.pad_value), "its groups or pad value are not valid"
+        )
+        fits = (
+            self.weight.shape[1:] == (x.channels / self.groups, *self.window.kernel)
+            and len(self.weight) % self.groups == 0
+        )
         require(fits, f"its weights do not suit the shape {x.shape}")
         return self._sums(x, size, self.pad_value)
 
@@ -187,7 +203,9 @@ class Threshold(Node):
         require(_whole_numbers((self.repeat,), 1), "its repeat is not valid")
         channels = x.channels * self.repeat
         _check_floats(np.clip(self.thresholds, -1, 1), (len(self.levels) - 1, channels), "thresholds")
-        require(self.falling.dtype == bool and self.falling.shape == (channels,), "it needs a direction for each channel")
+        require(
+            self.falling.dtype == bool and self.falling.shape == (channels,), "it needs a direction for each channel"
+        )
         return Value((channels, *x.shape[1:]), self.levels, _bound_of(self.levels))
 
 
@@ -202,7 +220,9 @@ class Affine(Node):
         _check_floats(self.scale, (x.channels,), "scale")
         _check_floats(self.shift, (x.channels,), "shift")
         scale, shift = _bound_of(self.scale), _bound_of(self.shift)
-        return Value(x.shape, bound=None if x.bound is None or scale is None or shift is None else scale * x.bound + shift)
+        return Value(
+            x.shape, bound=None if x.bound is None or scale is None or shift is None else scale * x.bound + shift
+        )
 
 
 ACTIVATIONS = {"clip": 2, "prelu": 1, "tanh": 0, "sigmoid": 0, "silu": 0, "gelu": 0, "softmax": 0, "log_softmax": 0}
@@ -231,7 +251,9 @@ class Pool(Node):
     def output(self, x: Value) -> Value:
         require(self.kind in ("max", "mean"), f"there is no pool {self.kind!r}")
         window, size = self.window, self.window.output_size(x)
-        for length, count, k, step, gap, before in zip(x.shape[1:], size, window.kernel, window.stride, window.dilation, window.before, strict=True):
+        for length, count, k, step, gap, before in zip(
+            x.shape[1:], size, window.kernel, window.stride, window.dilation, window.before, strict=True
+        ):
             reads = np.arange(count)[:, None] * step - before + gap * np.arange(k)
             require(((reads >= 0) & (reads < length)).any(1).all(), "one of its windows holds only padding")
         shape = (x.channels, *size)
@@ -261,7 +283,9 @@ class Join(Node):
         bounds = [part.bound for part in parts if part.bound is not None]
         whole = len(bounds) == len(parts)
         if self.kind == "add":
-            require([part.shape for part in others] == [x.shape], "it adds two values of one shape, with no broadcasting")
+            require(
+                [part.shape for part in others] == [x.shape], "it adds two values of one shape, with no broadcasting"
+            )
             return Value(x.shape, bound=sum(bounds) if whole else None)
         require(self.kind == "concat", f"there is no join {self.kind!r}")
         require(all(part.shape[1:] == x.shape[1:] for part in parts), "its inputs differ in size")

@@ -41,7 +41,11 @@ def _apply(node: Node, x: np.ndarray, *others: np.ndarray) -> np.ndarray:
             return _activate(node.kind, x, *(_along(row, x) for row in node.parameters))
         case Pool():
             taps = tuple(range(2 - x.ndim, 0))
-            return _windows(x, node.window, -np.inf).max(taps) if node.kind == "max" else _windows(x, node.window, 0).mean(taps)
+            return (
+                _windows(x, node.window, -np.inf).max(taps)
+                if node.kind == "max"
+                else _windows(x, node.window, 0).mean(taps)
+            )
         case Reshape():
             return x.reshape(len(x), *node.shape)
         case Join():

@@ -14,7 +14,18 @@ from safetensors.numpy import save as serialize
 from qnets.files import StrPath, replacing
 from qnets.graph.network import MAX_NODES, MAX_TOTAL, Graph
 from qnets.graph.nodes import (
-    Activation, Affine, Conv, Dense, Join, Node, Pool, Product, Reshape, Threshold, Window, require,
+    Activation,
+    Affine,
+    Conv,
+    Dense,
+    Join,
+    Node,
+    Pool,
+    Product,
+    Reshape,
+    Threshold,
+    Window,
+    require,
 )  # fmt: skip
 
 VERSION = "1"
@@ -45,13 +56,18 @@ def load(path: StrPath) -> Graph:
             metadata = file.metadata() or {}
             version = metadata.get("qnet_version")
             require(version, "it was not written by qnets")
-            require(version == VERSION, f"it has format {version!r}, and this qnets reads format {VERSION}; upgrade qnets")
+            require(
+                version == VERSION, f"it has format {version!r}, and this qnets reads format {VERSION}; upgrade qnets"
+            )
             require(len(metadata["graph"]) <= MAX_JSON_BYTES, f"its graph is past the limit of {MAX_JSON_BYTES} bytes")
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
         require(metadata["sha256"] == _digest(metadata["graph"], tensors), "its checksum does not match: it is damaged")
         header = _with_tuples(json.loads(metadata["graph"]))
         require(len(header["nodes"]) <= MAX_NODES, f"it is past the limit of {MAX_NODES} nodes")
-        require(sum(8 * bits.shape[-1] for bits in tensors.values() if bits.dtype == np.uint8) <= 2 * MAX_TOTAL, "it has too many weights")
+        require(
+            sum(8 * bits.shape[-1] for bits in tensors.values() if bits.dtype == np.uint8) <= 2 * MAX_TOTAL,
+            "it has too many weights",
+        )
         nodes = tuple(_rebuild(entry, str(index), tensors) for index, entry in enumerate(header.pop("nodes")))
         return Graph(nodes=nodes, **header)
     except SafetensorError as error:
@@ -81,11 +97,17 @@ def _rebuild(entry: dict[str, Any], prefix: str, tensors: dict[str, np.ndarray])
     kind = NODES[entry.pop("node")]
     for name, shape in entry.pop("arrays").items():
         array = tensors[f"{prefix}.{name}"]
-        require(len(shape) <= 5 and all(type(n) is int and 0 <= n <= MAX_TOTAL for n in shape), f"{name} has no valid shape")
+        require(
+            len(shape) <= 5 and all(type(n) is int and 0 <= n <= MAX_TOTAL for n in shape), f"{name} has no valid shape"
+        )
         if array.dtype == np.uint8:
             count = math.prod(shape)
-            require(1 <= len(array) <= 8 and array.shape[1:] == (-(-count // 8),), f"{name} has the wrong number of bits")
-            array = sum(np.unpackbits(bits, count=count, bitorder="little") << plane for plane, bits in enumerate(array))
+            require(
+                1 <= len(array) <= 8 and array.shape[1:] == (-(-count // 8),), f"{name} has the wrong number of bits"
+            )
+            array = sum(
+                np.unpackbits(bits, count=count, bitorder="little") << plane for plane, bits in enumerate(array)
+            )
         entry[name] = np.reshape(array, shape).astype(bool if name == "falling" else array.dtype, copy=False)
     if "window" in entry:
         entry["window"] = Window(**entry["window"])

@@ -9,8 +9,8 @@ from qnets.kernels import pointwise
 from qnets.kernels.jit import kernel, routine
 from qnets.kernels.product import multiply, pack
 from qnets.kernels.steps import STEP, Kind
-from qnets.kernels.threads import address, aligned, claim, complete, linger, ring, wait_for
-from qnets.kernels.vectors import LANES, equal, load_first, splat, store_first
+from qnets.kernels.threads import PROGRESS_BYTES, address, aligned, claim, complete, linger, ring, wait_for
+from qnets.kernels.vectors import LANES, equal, ints_at, load_first, splat, store_first
 
 Array = np.ndarray
 BAD_INPUT = 1  # the entry of the progress array that is set on meeting NaN or an infinity
@@ -36,7 +36,15 @@ def _run_step(step: Any, source: int, other: int, target: int, first: int, count
         return _take_input(source + 4 * first, target + 4 * first, count)
     elif kind == Kind.PACK:
         stride = step.source_stride
-        pack(step, source + first * stride, stride, count, np.int64(0), step.channels, target + first * step.target_stride)
+        pack(
+            step,
+            source + first * stride,
+            stride,
+            count,
+            np.int64(0),
+            step.channels,
+            target + first * step.target_stride,
+        )
     elif kind == Kind.LEVELS:
         pointwise.levels(step, source, target, first, count)
     elif kind <= Kind.WEIGHTED_POOL:
@@ -50,43 +58,47 @@ def _run_step(step: Any, source: int, other: int, target: int, first: int, count
     return True
 
 
-def _run(progress: Array, scratch: Array, steps: Array, x: Array, out: Array, at_once: int, arena_bytes: int, shared: Array, bell: Array, helping: bool) -> None:
-    """Runs the steps on `at_once` images at a time. The first step reads `x`, and the last writes `out`.
-
-    Without a `shared` arena, a task is some images, and each thread has an arena at the start of its scratch.
-    With one, a task is a chunk of a step's rows, and it waits for the steps before it.
-    """
-    together, counter = len(shared) > 0, address(progress)
-    arena = aligned(address(shared if together else scratch))
-    spare = aligned(address(scratch)) + (0 if together else arena_bytes)
-    ring(progress, bell, helping)
+@routine
+def _run_steps(counter: int, flag: int, steps: Array, images: int, x: int, out: int, arena: int, scratch: int) -> None:
+    """Takes chunks of steps as tasks, each waiting for the steps before it. Input that is not finite sets `flag`."""
     task, earlier = claim(counter), 0
-    for start in range(0, len(x), at_once):
-        if together or task == earlier:
-            for index in range(len(steps)):
-                step, before = steps[index], earlier
-                source = address(x) + start * x.strides[0] if index == 0 else arena + step.source
-                target = address(out) + start * out.strides[0] if index == len(steps) - 1 else arena + step.target
-                rows = min(at_once, len(x) - start) * step.positions
-                for first in range(0, rows, step.chunk):
-                    mine = together and task == earlier
-                    if mine:
-                        wait_for(counter, before)
-                    if mine or not together:
-                        if not _run_step(step, source, arena + step.other, target, first, min(step.chunk, rows - first), spare):
-                            progress[BAD_INPUT] = 1
-                    if mine:
-                        task = complete(counter)
-                    earlier += together
-            if not together:
-                task = complete(counter)
-        earlier += not together
+    for index in range(len(steps)):
+        step = steps[index]
+        source = x if index == 0 else arena + step.source
+        target = out if index == len(steps) - 1 else arena + step.target
+        rows = images * step.positions
+        while (first := (task - earlier) * step.chunk) < rows:
+            wait_for(counter, earlier)
+            if not _run_step(step, source, arena + step.other, target, first, min(step.chunk, rows - first), scratch):
+                ints_at(flag)[0] = 1
+            task = complete(counter)
+        earlier += -(-rows // step.chunk)
     wait_for(counter, earlier)
+
+
+def _run(
+    progress: Array, scratch: Array, steps: Array, x: Array, out: Array, at_once: int, arena_bytes: int, shared: Array,
+    bell: Array, helping: bool,
+) -> None:  # fmt: skip
+    """Runs the steps from `x` to `out`, on `at_once` images at a time.
+
+    Given a `shared` arena, all threads work on the same images, which must be no more than that.
+    Otherwise each takes images of its own, with counters and an arena of its own in its scratch.
+    """
+    together, own = len(shared) > 0, aligned(address(scratch))
+    counter, flag = address(progress) if together else own, address(progress) + 8 * BAD_INPUT
+    arena, spare = aligned(address(shared)) if together else own + PROGRESS_BYTES, own + PROGRESS_BYTES + arena_bytes
+    ring(progress, bell, helping)
+    start = 0 if together else at_once * claim(address(progress))
+    while start < len(x):
+        scratch[: 64 + PROGRESS_BYTES] = 0
+        source, target = address(x) + start * x.strides[0], address(out) + start * out.strides[0]
+        _run_steps(counter, flag, steps, min(at_once, len(x) - start), source, target, arena, spare)
+        start = len(x) if together else at_once * complete(address(progress))
+    wait_for(address(progress), -(-len(x) // at_once))
     linger(progress, bell, helping)
 
 
-# One signature, so that a read-only input does not compile it all again.
-_bytes, _floats = types.uint8[::1], types.float32[:, ::1]
-run = kernel(_run)
-run.compile((types.int64[::1], _bytes, from_dtype(STEP)[::1], _floats.copy(readonly=True), _floats, types.int64, types.int64, _bytes, types.int64[::1], types.boolean))
-run.disable_compile()
+_int, _ints, _bytes, _floats = types.int64, types.int64[::1], types.uint8[::1], types.float32[:, ::1]
+_steps, _input = from_dtype(STEP)[::1], _floats.copy(readonly=True)
+run = kernel(_run, (_ints, _bytes, _steps, _input, _floats, _int, _int, _bytes, _ints, types.boolean))

@@ -4,6 +4,7 @@ A primitive is a Python function that runs once, at compile time, on `Value`s. I
 ordinary loops unroll, and `repeat` emits a loop. Addresses are plain integers, counted in bytes.
 """
 
+import contextlib
 import inspect
 import zlib
 from collections.abc import Callable, Iterator
@@ -30,14 +31,18 @@ def routine(function: Callable[..., Any]) -> Any:
     return njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compiles a function that Python calls. It runs without the GIL, and is cached on the disk."""
+def kernel(function: Callable[..., Any], signature: tuple[Any, ...] = ()) -> Any:
+    """Compiles a function that Python calls. It runs without the GIL, and is cached on the disk.
+
+    With a `signature` it is compiled at once, and never again for arrays that are read-only or laid out otherwise.
+    """
     function.__qualname__ += f"_{TARGET.name}_{_SOURCES:x}"
     compiled = njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True)(function)
-    try:
+    with contextlib.suppress(RuntimeError):  # if no folder is writable, each process compiles for itself
         compiled.enable_caching()
-    except RuntimeError:  # no folder is writable, so each process compiles for itself
-        pass
+    if signature:
+        compiled.compile(signature)
+        compiled.disable_compile()
     return compiled
 
 
@@ -96,7 +101,9 @@ class Value:
         suffix = (f"v{self.kind.count}" if element is not self.kind else "") + element.intrinsic_name
         operands = [value.raw for value in (self, *others)]
         signature = ir.FunctionType(returns or self.kind, [operand.type for operand in operands])
-        return self.emit("call", cgutils.get_or_insert_function(self.builder.module, signature, name.format(suffix)), operands)
+        return self.emit(
+            "call", cgutils.get_or_insert_function(self.builder.module, signature, name.format(suffix)), operands
+        )
 
     def opaque(self) -> "Value":
         """The same x86 vector. LLVM cannot regroup the sums that pass through this, which would spill registers."""
@@ -113,7 +120,9 @@ class Value:
 
     def view(self, element: Any) -> "Value":
         """The same bits as lanes of another integer type."""
-        return self.emit("bitcast", self, vector_of(element, self.kind.count * self.kind.element.width // element.width))
+        return self.emit(
+            "bitcast", self, vector_of(element, self.kind.count * self.kind.element.width // element.width)
+        )
 
     def widen(self, kind: Any) -> "Value":
         return self.emit("zext", self, kind)

@@ -8,7 +8,17 @@ import numpy as np
 from qnets.kernels.jit import routine
 from qnets.kernels.steps import Kind, Tail
 from qnets.kernels.vectors import (
-    LANES, at_least, floats_at, fma, ints_at, load, masks_at, splat, store_first, where_above, where_set,
+    LANES,
+    at_least,
+    floats_at,
+    fma,
+    ints_at,
+    load,
+    masks_at,
+    splat,
+    store_first,
+    where_above,
+    where_set,
 )  # fmt: skip
 
 _AFFINE, _ADD, _PRELU, _CLIP = map(int, (Tail.AFFINE, Tail.ADD, Tail.PRELU, Tail.CLIP))  # Numba has no & for enums
@@ -72,7 +82,9 @@ def levels(step: Any, source: int, target: int, first: int, count: int) -> None:
         for c in range(0, step.channels, LANES):
             x, passed = load(source + row * step.source_stride + 4 * c), splat(0.0)
             for plane in range(step.planes):
-                bits = at_least(x, load(step.thresholds + 4 * (plane * padded + c))) ^ masks_at(step.falling)[c // LANES]
+                bits = (
+                    at_least(x, load(step.thresholds + 4 * (plane * padded + c))) ^ masks_at(step.falling)[c // LANES]
+                )
                 passed = passed + where_set(bits, splat(1.0), splat(0.0))
             y = splat(values[0])
             for plane in range(step.planes):

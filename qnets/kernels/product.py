@@ -10,7 +10,18 @@ from qnets.kernels.pointwise import through_tail
 from qnets.kernels.steps import Kind, Tail, round_up
 from qnets.kernels.tiles import BIT_BLOCK, BIT_ROWS, BY_TABLE, FLOAT_BLOCK, FLOAT_ROWS, STEP_BITS, SUMS_STRIDE
 from qnets.kernels.vectors import (
-    LANES, at_least, clear_32, copy_32, ints_at, load, masks_at, splat, store, store_bytes, store_first, where_above,
+    LANES,
+    at_least,
+    clear_32,
+    copy_32,
+    ints_at,
+    load,
+    masks_at,
+    splat,
+    store,
+    store_bytes,
+    store_first,
+    where_above,
 )  # fmt: skip
 
 CHUNK = 48  # patches gathered at once: their sums stay in the first-level cache
@@ -26,12 +37,14 @@ def product_fields(kind: Kind, window: np.ndarray, tap_bytes: int, weights: np.n
     """A step's fields for a window table (positions, pooled, taps) and weights that are arranged for its tile."""
     positions, pooled, taps = window.shape
     steps = taps * tap_bytes // 4 if kind == Kind.FLOAT_PRODUCT else -(-8 * taps * tap_bytes // STEP_BITS)
-    stride = round_up(taps * tap_bytes + 32, 64) | 64  # room to overrun; an odd count of lines spreads them over the cache
+    stride = (
+        round_up(taps * tap_bytes + 32, 64) | 64
+    )  # room to overrun; an odd count of lines spreads them over the cache
     patches = min(CHUNK, max(24, PATCHES_BYTES // stride // 24 * 24))
     return {
         "kind": kind, "window": window, "positions": positions, "pooled": pooled, "taps": taps, "tap_bytes": tap_bytes,
         "weights": weights, "block_bytes": weights[0].nbytes, "steps": steps, "chunk": patches // pooled,
-        "weight_planes": weights.shape[1] if kind == Kind.BIT_PRODUCT else 1, "patch_stride": stride,
+        "weight_planes": weights.shape[1] if kind == Kind.BIT_PRODUCT else 1, "patch_stride": stride, "adjacent": 1,
     }  # fmt: skip
 
 
@@ -53,21 +66,34 @@ def scratch_bytes(patch_stride: int, paired: bool) -> int:
 
 
 @routine
+def _append(to: int, source: int, count: int) -> int:
+    copy_32(to, source)  # the next copy overwrites what this one copies too much
+    if count > 32:
+        for done in range(32, count, 32):
+            copy_32(to + done, source + done)
+    return to + count
+
+
+@routine
 def gather(step: Any, source: int, first: int, count: int, patches: int) -> None:
     """Copies the windows behind `count` rows of the target into patches."""
     window, tap_bytes, taps, stride = ints_at(step.window), step.tap_bytes, step.taps, step.source_stride
-    windows, padding, patch_stride = step.positions * step.pooled, step.padding, step.patch_stride
+    windows, padding, patch_stride, adjacent = (
+        step.positions * step.pooled,
+        step.padding,
+        step.patch_stride,
+        step.adjacent,
+    )
     image, position = divmod(first * step.pooled, windows)
     rows = source + image * step.source_positions * stride
     for patch in range(count * step.pooled):
         to = patches + patch * patch_stride
-        for tap in range(position * taps, (position + 1) * taps):
-            read = padding if window[tap] < 0 else rows + window[tap] * stride
-            copy_32(to, read)  # the next tap overwrites what this copies too much
-            if tap_bytes > 32:
-                for done in range(32, tap_bytes, 32):
-                    copy_32(to + done, read + done)
-            to += tap_bytes
+        for line in range(position * taps, (position + 1) * taps, adjacent):
+            if window[line] | window[line + adjacent - 1] >= 0:
+                to = _append(to, rows + window[line] * stride, adjacent * tap_bytes)
+            else:
+                for tap in range(line, line + adjacent):
+                    to = _append(to, padding if window[tap] < 0 else rows + window[tap] * stride, tap_bytes)
         clear_32(to)  # the last step of bits may be a part of one
         position += 1
         if position == windows:
@@ -97,12 +123,14 @@ def pack(step: Any, values: int, stride: int, rows: int, channel: int, stop: int
 
 
 @routine
-def _write_floats(step: Any, sums: int, first: int, count: int, channel: int, stop: int, target: int, other: int) -> None:
+def _write_floats(
+    step: Any, sums: int, first: int, count: int, channel: int, stop: int, target: int, other: int
+) -> None:
     """Writes max(sums) through the step's tail. In training, `other` receives which window of the pool it came from."""
     pooled, stride, tail, numbers = step.pooled, step.target_stride, step.tail, step.numbers
-    for c in range(channel, stop, LANES):
-        at = sums + 4 * (c - channel)
-        for row in range(first, first + count):
+    for row in range(first, first + count):
+        for c in range(channel, stop, LANES):
+            at = sums + (row - first) * pooled * SUMS_STRIDE + 4 * (c - channel)
             best, choice = load(at), splat(0.0)
             if pooled > 1:
                 for window in range(1, pooled):
@@ -113,12 +141,11 @@ def _write_floats(step: Any, sums: int, first: int, count: int, channel: int, st
                     store_bytes(other + row * ((step.channels + LANES - 1) & -LANES) + c, choice)
             best = through_tail(best, tail, numbers, c, other + row * stride)
             store_first(target + row * stride + 4 * c, best, stop - c)
-            at += pooled * SUMS_STRIDE
 
 
 @routine
 def _sum_bits(step: Any, patches: int, stride: int, used: int, starts: int, channel: int, sums: int) -> None:
-    """One block's sums. `starts` holds an int32 for each patch, the offset of its border; then another, its parities."""
+    """One block's sums. `starts` holds int32: each patch's border offset, and then each one's parities."""
     gain, weights = step.gain, step.weights + channel // BIT_BLOCK * step.block_bytes
     offsets, row_gain = step.offsets + 4 * channel, gain * np.float32(step.weight_planes)
     for row in range(used):
@@ -168,7 +195,13 @@ def multiply(step: Any, source: int, other: int, target: int, first: int, count:
             for c in range(channel, stop, FLOAT_BLOCK):
                 weights = step.weights + c // FLOAT_BLOCK * step.block_bytes
                 for row in range(0, used, FLOAT_ROWS):
-                    tiles.float_tile(patches + row * stride, stride, weights, step.steps, sums + row * SUMS_STRIDE + 4 * (c - channel))
+                    tiles.float_tile(
+                        patches + row * stride,
+                        stride,
+                        weights,
+                        step.steps,
+                        sums + row * SUMS_STRIDE + 4 * (c - channel),
+                    )
         else:
             _sum_bits(step, patches, stride, used, starts, channel, sums)
         if step.planes:

@@ -34,7 +34,7 @@ class Kind(IntEnum):
 
 
 class Tail(IntEnum):
-    """Flags for what a MAP step, or a product that writes floats, does to each element on its way out, in this order."""
+    """Flags for what a MAP step, or a product that writes floats, does to each element, in this order."""
 
     AFFINE = 1
     ADD = 2
@@ -56,6 +56,7 @@ _INTEGERS = {
     "window": "address of int32 [position][pooled][tap]: the position read, or −1 for padding",
     "taps": "positions in a window",
     "tap_bytes": "bytes read at each",
+    "adjacent": "taps in a line that lie side by side in the source, unless one is in the padding",
     "pooled": "windows whose maximum makes one row of the target",
     "padding": "address of the row that padding reads",
     "weights": "address of the weights, or of the levels",

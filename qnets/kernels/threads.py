@@ -20,6 +20,7 @@ from numba.core import cgutils
 
 from qnets.kernels.jit import I32, I64, Value, primitive, routine
 
+PROGRESS_BYTES = 128
 CLAIMED, DONE = 0, 64  # offsets in the progress array, a cache line apart
 TICKET = 2  # the entry that numbers the job, for `ring` and `linger`
 PATIENCE = 300  # times that a lingering helper gives way: some hundreds of microseconds
@@ -63,7 +64,7 @@ def helpers(process: int) -> Helpers:
 
 def new_progress() -> np.ndarray:
     """The counters of one job. A kernel may report in the entries between them."""
-    return np.zeros(16, np.int64)
+    return np.zeros(PROGRESS_BYTES // 8, np.int64)
 
 
 @primitive(types.int64)
@@ -111,7 +112,7 @@ def ring(progress: np.ndarray, bell: np.ndarray, helping: bool) -> None:
 
 @routine
 def linger(progress: np.ndarray, bell: np.ndarray, helping: bool) -> None:
-    """A helper stays a moment for the next job. Going to sleep, or meeting the caller at the GIL, costs more than a small job."""
+    """A helper stays for the next job. Sleeping, or meeting the caller at the GIL, costs more than a small job does."""
     for _ in range(PATIENCE if helping else 0):
         if _read(address(bell)) > progress[TICKET]:
             break

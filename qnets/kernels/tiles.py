@@ -2,7 +2,6 @@
 
 Lanes are output channels, so nothing is summed across a vector. The bit tiles all take the same arguments:
 (patches, bytes between rows, weights, steps, sums, gain), and compute sums[row, channel] += gain·total.
-`arrange_bits` and `arrange_floats` lay weights out in the order in which a tile reads them.
 """
 
 from itertools import product
@@ -57,7 +56,9 @@ def float_tile(patches: Value, stride: Value, weights: Value, steps: Value, sums
         (sums + row * SUMS_STRIDE + column * LANES * 4).store(total.value)
 
 
-def _popcount_tile(rows: int, masked: bool, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value) -> None:
+def _popcount_tile(
+    rows: int, masked: bool, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value
+) -> None:
     """The total is Σ popcount(patch ^ sign), or Σ popcount((patch ^ sign) & mask), and a step is 32 bits."""
     words = vector_of(I32, WIDTH // 4)
     counted = I8 if TARGET.counter == "bytes" else I32
@@ -106,7 +107,9 @@ def pair_up(first: Value, second: Value, count: Value, target: Value, parities: 
     parities.store(totals.emit("trunc", totals, vector_of(I32, 2)))
 
 
-def _table_tile(rows: int, masked: bool, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value) -> None:
+def _table_tile(
+    rows: int, masked: bool, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value
+) -> None:
     """The total is Σ 2·half(patch, sign) on AVX2, which has no popcount: the mismatches, but for the parities.
 
     A nibble of each of two rows picks a table, and one byte shuffle looks up 32 channels' weight nibbles in it.
@@ -161,26 +164,5 @@ def padded(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
 
 
 def arrange_floats(weights: np.ndarray) -> np.ndarray:
-    """(channels, depth) → (block, step, channel)"""
+    """Weights (channels, depth) in the order in which `float_tile` reads them: (block, step, channel)."""
     return padded(weights, FLOAT_BLOCK, 1).reshape(-1, FLOAT_BLOCK, weights.shape[1]).transpose(0, 2, 1)
-
-
-def missed_by_tile(planes: np.ndarray) -> np.ndarray | int:
-    """For packed bits (plane, channels, bytes), what a channel's mismatches differ from the tile's total by."""
-    if not BY_TABLE:
-        return 0
-    folded = planes.view(np.uint16) ^ planes.view(np.uint16) >> 2
-    return -np.bitwise_count((folded ^ folded >> 1) & 0x1111).sum((0, 2), dtype=np.int32)
-
-
-def arrange_bits(planes: np.ndarray, masked: bool) -> np.ndarray:
-    """Packed bits (plane, channels, bytes) → (block, plane, step, ...); or, masked, (block, step, plane, ...)."""
-    if not BY_TABLE:
-        words = np.ascontiguousarray(padded(planes, BIT_BLOCK, 4)).view(np.uint32)
-        words = words.reshape(len(planes), -1, BIT_BLOCK, words.shape[-1])
-        return words.transpose(1, 3, 0, 2) if masked else words.transpose(1, 0, 3, 2)
-    planes = padded(planes, BIT_BLOCK, NIBBLES)
-    # Byte b of 32-bit lane i is channel 8b + i, so that widening by masks and shifts leaves channels in order.
-    octets = planes.reshape(len(planes), -1, BIT_VECTORS, 4, 8, planes.shape[-1]).transpose(1, 0, 5, 2, 4, 3).copy()
-    octets = octets.reshape(*octets.shape[:3], BIT_BLOCK)
-    return np.stack([octets & 15, octets >> 4], axis=3)

@@ -33,7 +33,8 @@ def _pointer_to(numba_type: Any, kind: Any) -> Any:
 
 
 floats_at, ints_at = _pointer_to(types.float32, F32), _pointer_to(types.int32, I32)
-masks_at, addresses_at = _pointer_to(types.uint16, I16), _pointer_to(types.int64, I64)
+bytes_at, masks_at = _pointer_to(types.uint8, I8), _pointer_to(types.uint16, I16)
+addresses_at = _pointer_to(types.int64, I64)
 
 for _operation in (operator.add, operator.sub, operator.mul, operator.truediv):
 
@@ -126,7 +127,9 @@ at_least, equal = _lane_bits(">="), _lane_bits("==")
 
 @primitive(vector)
 def where_set(bits: Value, then: Value, otherwise: Value) -> Value:
-    return bits.emit("select", bits.emit("bitcast", bits.emit("trunc", bits, I16), vector_of(I1, LANES)), then, otherwise)
+    return bits.emit(
+        "select", bits.emit("bitcast", bits.emit("trunc", bits, I16), vector_of(I1, LANES)), then, otherwise
+    )
 
 
 @primitive()

@@ -9,6 +9,15 @@ from qnets.layers.sparsity import L0Gate, l0_penalty
 from qnets.quantizers.fast import plain_torch
 
 __all__ = [
-    "FeatureQuantizer", "L0Gate", "Normalize", "Normalized", "QuantConv", "QuantDense", "QuantLayer", "ShiftedPReLU", "l0_penalty",
-    "plain_torch", "unscaled_batchnorm",
-]  # fmt: skip
+    "FeatureQuantizer",
+    "L0Gate",
+    "Normalize",
+    "Normalized",
+    "QuantConv",
+    "QuantDense",
+    "QuantLayer",
+    "ShiftedPReLU",
+    "l0_penalty",
+    "plain_torch",
+    "unscaled_batchnorm",
+]

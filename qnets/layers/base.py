@@ -52,11 +52,10 @@ class QuantLayer(nn.Module):
         self.bias = nn.Parameter(self.weight.new_zeros(channels)) if bias else None
         if self.weight_lims:
             keep_clipped(self, "weight", self.weight_lims)
-        self.init = init
 
         self.input_quantizer = _as_quantizer(input_quantizer, "input_quantizer")
         self.weight_quantizer = _as_quantizer(weight_quantizer, "weight_quantizer")
-        self._init_weight()
+        self._init_weight(init)
         self.weight_quantizer = self.weight_quantizer.for_weight(self.weight)
         self.weight_sparsifier = weight_sparsifier and weight_sparsifier.for_weight(self.weight)
         self.pool = pool
@@ -68,9 +67,9 @@ class QuantLayer(nn.Module):
         _refuse_constant_output(self.activation, self.output_quantizer, (channels, *[1] * dims))
 
     @torch.no_grad()
-    def _init_weight(self) -> None:
-        if self.init:
-            self.weight.copy_(filled if isinstance(filled := self.init(self.weight), Tensor) else self.weight)
+    def _init_weight(self, init: Init = None) -> None:
+        if init:
+            self.weight.copy_(filled if isinstance(filled := init(self.weight), Tensor) else self.weight)
         else:
             glorot = math.sqrt(6 / (self.weight[0].numel() + self.weight[:, 0].numel()))
             bound = max(glorot, self.weight_quantizer.init_bound)
@@ -80,7 +79,7 @@ class QuantLayer(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draws new weights and zeroes the bias. As in torch, child modules have resets of their own."""
+        """Draws new weights by the default rule and zeroes the bias. Child modules have resets of their own."""
         self._init_weight()
         self.weight_quantizer.load_state_dict(self.weight_quantizer.for_weight(self.weight).state_dict())
         if self.bias is not None:

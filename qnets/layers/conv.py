@@ -75,7 +75,9 @@ class QuantConv(QuantLayer):
         )  # fmt: skip
         self.in_channels, self.out_channels, self.kernel_size, self.groups = in_channels, out_channels, kernel, groups
         self.stride, self.dilation = _per_axis("stride", stride, dims), _per_axis("dilation", dilation, dims)
-        self.padding = "same" if padding == "same" else _per_axis("padding", 0 if padding == "valid" else padding, dims, 0)
+        self.padding = (
+            "same" if padding == "same" else _per_axis("padding", 0 if padding == "valid" else padding, dims, 0)
+        )
         self.pad_value = pad_value
 
     def margins(self, size: Sequence[int]) -> list[tuple[int, int]]:
@@ -92,7 +94,9 @@ class QuantConv(QuantLayer):
         margins = self.margins(x.shape[2:])
         if self.groups == 1 and kernels_can_read(x):
             fused = fusable_pool(pool, len(margins))
-            geometry = Geometry(self.stride, self.dilation, tuple(margins), fused or (1,) * len(margins), self.pad_value)
+            geometry = Geometry(
+                self.stride, self.dilation, tuple(margins), fused or (1,) * len(margins), self.pad_value
+            )
             if (sums := fast_product(x, weight, geometry)) is not None:
                 return sums if fused else pool(sums)
         if self.pad_value or any(before != after for before, after in margins):
@@ -107,7 +111,9 @@ class QuantConv(QuantLayer):
             axes = ("L", "H, W", "D, H, W")[dims - 1]
             last = x.ndim == dims + 2 and x.shape[-1] == self.in_channels
             hint = "; if it is channels-last, use x.movedim(-1, 1)" if last else ""
-            raise ValueError(f"QuantConv expected input shaped (N, {self.in_channels}, {axes}), got {tuple(x.shape)}{hint}")
+            raise ValueError(
+                f"QuantConv expected input shaped (N, {self.in_channels}, {axes}), got {tuple(x.shape)}{hint}"
+            )
         return super().forward(x)
 
     def extra_repr(self) -> str:

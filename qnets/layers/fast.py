@@ -28,8 +28,12 @@ def fast_product(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None
         return None
     if x.dtype != torch.float32 and not (x.dtype == torch.bfloat16 and torch.is_autocast_enabled("cpu")):
         return None
-    axes = zip(x.shape[2:], weight.shape[2:], geometry.stride, geometry.dilation, geometry.margins, geometry.pool, strict=True)
-    size = [((n + sum(margin) - gap * (k - 1) - 1) // step + 1) // pool * pool for n, k, step, gap, margin, pool in axes]
+    axes = zip(
+        x.shape[2:], weight.shape[2:], geometry.stride, geometry.dilation, geometry.margins, geometry.pool, strict=True
+    )
+    size = [
+        ((n + sum(margin) - gap * (k - 1) - 1) // step + 1) // pool * pool for n, k, step, gap, margin, pool in axes
+    ]
     macs = len(x) * math.prod(max(0, length) for length in size) * weight.numel()
     if macs < LEAST_MACS or len(x) < LEAST_ROWS or min(weight.shape[:2]) < LEAST_CHANNELS:
         return None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qnets.kernels import training as kernels
+from qnets.kernels import gradients, training
 from qnets.kernels.bit_weights import bit_product_fields
 from qnets.kernels.product import scratch_bytes
 from qnets.kernels.signed_sums import PASS, UNIT_BYTES, VECTOR
@@ -33,10 +33,12 @@ class Signs:
         flat = _channels_last(values).reshape(-1, channels)
         spare = np.empty((len(flat) + 8, 2, bit_bytes(channels)), np.uint8)  # gathering reads up to 32 bytes too far
         bits, seen = spare[: len(flat)], np.zeros(3, bool)
-        run_kernel(kernels.pack_signs, flat.size / 2**17, 0, flat, bits, seen)
-        if seen[kernels.OTHER]:
+        run_kernel(training.pack_signs, flat.size / 2**17, 0, flat, bits, seen)
+        if seen[training.OTHER]:
             return None
-        levels = (-1.0, 1.0) if not seen[kernels.ZERO] else (-1.0, 0.0, 1.0) if seen[kernels.MINUS_ONE] else (0.0, 1.0)
+        levels = (
+            (-1.0, 1.0) if not seen[training.ZERO] else (-1.0, 0.0, 1.0) if seen[training.MINUS_ONE] else (0.0, 1.0)
+        )
         return cls(bits.reshape(rows, -1, *bits.shape[1:]), levels)
 
 
@@ -59,7 +61,9 @@ def _channels_second(values: Tensor, like_usual: bool) -> Tensor:
 @functools.lru_cache(maxsize=256)
 def _window(size: tuple[int, ...], kernel: tuple[int, ...], geometry: Geometry) -> tuple[np.ndarray, tuple[int, ...]]:
     """The table (positions, pooled, taps), and the size of the output."""
-    table = pooled_table(window_table(size, kernel, geometry.stride, geometry.dilation, geometry.margins), geometry.pool)
+    table = pooled_table(
+        window_table(size, kernel, geometry.stride, geometry.dilation, geometry.margins), geometry.pool
+    )
     return np.ascontiguousarray(table.reshape(-1, *table.shape[-2:])), table.shape[:-2]
 
 
@@ -78,18 +82,34 @@ class _Product(torch.autograd.Function):
         weight_planes = 1 if weights.levels == (-1, 1) else 2
         planes = np.moveaxis(weights.bits, 2, 0)[weight_planes - 1 :: -1]
         fields = bit_product_fields(planes, 1, x.shape[1], window, inputs.levels, geometry.pad_value)
-        fields.update(source_stride=inputs.bits.strides[1], source_positions=inputs.bits.shape[1], target_stride=4 * channels, tail=Tail.CHOICES)
+        fields.update(
+            source_stride=inputs.bits.strides[1],
+            source_positions=inputs.bits.shape[1],
+            target_stride=4 * channels,
+            tail=Tail.CHOICES,
+        )
         keep: list[np.ndarray] = []
         out = torch.empty(len(x), *size, channels, dtype=torch.float32, device="cpu")
         choices = np.empty((rows if window.shape[1] > 1 else 0, round_up(channels, LANES)), np.uint8)
         threads = threads_for(rows * window.shape[1] * weight.numel() / 2**24)
         run_kernel(
-            kernels.forward, threads, scratch_bytes(fields["patch_stride"], paired=True), make_step(fields, keep),
-            inputs.bits, out.view(rows, channels).numpy(), choices, keep=keep,
-        )  # fmt: skip
+            training.forward,
+            threads,
+            scratch_bytes(fields["patch_stride"], paired=True),
+            make_step(fields, keep),
+            inputs.bits,
+            out.view(rows, channels).numpy(),
+            choices,
+            keep=keep,
+        )
 
         ctx.save_for_backward(*map(torch.from_numpy, (inputs.bits, weights.bits, choices)))
-        ctx.shapes, ctx.geometry, ctx.levels, ctx.weight_planes = (x.shape, weight.shape), geometry, inputs.levels, weight_planes
+        ctx.shapes, ctx.geometry, ctx.levels, ctx.weight_planes = (
+            (x.shape, weight.shape),
+            geometry,
+            inputs.levels,
+            weight_planes,
+        )
         ctx.usual_order = x.stride(1) != 1
         return _channels_second(out, ctx.usual_order).detach()  # not a view, so that it may be changed in place
 
@@ -106,25 +126,40 @@ class _Product(torch.autograd.Function):
             to_x = _input_gradient(flat, choices, weight_bits, ctx.weight_planes, window, x_shape, threads)
             to_x = _channels_second(to_x, ctx.usual_order)
         if ctx.needs_input_grad[1]:
-            to_weight = _weight_gradient(flat, choices, Signs(input_bits, ctx.levels), window, ctx.geometry.pad_value, threads)
+            to_weight = _weight_gradient(
+                flat, choices, Signs(input_bits, ctx.levels), window, ctx.geometry.pad_value, threads
+            )
             to_weight = to_weight[:, :, : x_shape[1]].transpose(1, 2).contiguous().view(weight_shape)
         return to_x, to_weight, None, None, None
 
 
 def _input_gradient(
-    gradient: np.ndarray, choices: np.ndarray, bits: np.ndarray, planes: int, window: np.ndarray, shape: torch.Size, threads: int
+    gradient: np.ndarray,
+    choices: np.ndarray,
+    bits: np.ndarray,
+    planes: int,
+    window: np.ndarray,
+    shape: torch.Size,
+    threads: int,
 ) -> Tensor:
     """(N, *size, inputs)"""
     units, sources = bits.shape[-1] // 2, shape[2:].numel()
     signs = np.empty((math.ceil(len(bits) / PASS), planes, window.shape[2], units, UNIT_BYTES), np.uint8)
-    run_kernel(kernels.index_weights, signs.size / 2**15, 8 * PASS, bits, signs)
+    run_kernel(gradients.index_weights, signs.size / 2**15, 8 * PASS, bits, signs)
     # A window's sums should fit in the second-level cache, and each thread should have a task.
     units_each = _even_share(units, max(1, 144 // window.shape[2]), threads // math.ceil(shape[0] / LANES))
     out = torch.empty(shape[0], *shape[2:], shape[1], dtype=torch.float32, device="cpu")
     run_kernel(
-        kernels.input_gradient, threads, kernels.SMALL_SCRATCH + sources * units_each * LANES * VECTOR,
-        gradient, choices, signs, window, units_each, out.view(shape[0], sources, -1).numpy(),
-    )  # fmt: skip
+        gradients.input_gradient,
+        threads,
+        gradients.SMALL_SCRATCH + sources * units_each * LANES * VECTOR,
+        gradient,
+        choices,
+        signs,
+        window,
+        units_each,
+        out.view(shape[0], sources, -1).numpy(),
+    )
     return out
 
 
@@ -140,12 +175,23 @@ def _weight_gradient(
     corrects = pad_value != low and bool(padded.any())
     totals = np.zeros((len(padded) * corrects, blocks * LANES), np.float32)
     out = torch.empty(channels, taps, planes, units * LANES // (taps * planes), dtype=torch.float32, device="cpu")
-    scratch = units_each * (blocks_each * LANES * VECTOR + kernels.PASSES_AT_ONCE * UNIT_BYTES) + 2 * units + VECTOR
+    scratch = units_each * (blocks_each * LANES * VECTOR + gradients.PASSES_AT_ONCE * UNIT_BYTES) + 2 * units + VECTOR
     run_kernel(
-        kernels.weight_gradient, threads, kernels.SMALL_SCRATCH + scratch, gradient, choices, inputs.bits, window, planes,
-        np.float32(low / planes), np.float32(inputs.levels[1] - low), units_each, blocks_each,
-        out.view(channels, -1).numpy(), totals,
-    )  # fmt: skip
+        gradients.weight_gradient,
+        threads,
+        gradients.SMALL_SCRATCH + scratch,
+        gradient,
+        choices,
+        inputs.bits,
+        window.reshape(-1, taps),
+        planes,
+        np.float32(low / planes),
+        np.float32(inputs.levels[1] - low),
+        units_each,
+        blocks_each,
+        out.view(channels, -1).numpy(),
+        totals,
+    )
     out = out.sum(2) if planes > 1 else out[:, :, 0]
     if corrects:
         with torch.autocast("cpu", enabled=False):

@@ -39,11 +39,17 @@ def quantize(
     """
     check_module(model)
     holder = nn.ModuleDict({"model": copy.deepcopy(model)})  # so that a lone layer has a parent too
-    layers = {name: layer for name, layer in holder["model"].named_modules(remove_duplicate=False) if type(layer) in CONVERTIBLE}
+    layers = {
+        name: layer
+        for name, layer in holder["model"].named_modules(remove_duplicate=False)
+        if type(layer) in CONVERTIBLE
+    }
     names = list(layers)
     chosen = set(names[1:-1] if include is None else _matching(names, include)) - _matching(names, exclude)
     if not chosen:
-        raise ValueError(f"no layer is left to quantize among {names}; the first and last stay float unless `include` names them")
+        raise ValueError(
+            f"no layer is left to quantize among {names}; the first and last stay float unless `include` names them"
+        )
     converted = {
         layer: _converted(name, layer, *copy.deepcopy((weight_quantizer, input_quantizer)), normalize)
         for name, layer in layers.items()
@@ -84,7 +90,9 @@ def _converted(name: str, layer: Any, weights: Quantizer, inputs: Quantizer | No
         geometry = {option: getattr(layer, option) for option in ("stride", "padding", "dilation", "groups")}
         made = QuantConv(layer.in_channels, layer.out_channels, layer.kernel_size, **geometry, **options)
     else:
-        raise ValueError(f"layer {name!r} pads by {layer.padding_mode!r}, and QuantConv pads with a constant; exclude it")
-    made.init, made.bias = None, layer.bias
+        raise ValueError(
+            f"layer {name!r} pads by {layer.padding_mode!r}, and QuantConv pads with a constant; exclude it"
+        )
+    made.bias = layer.bias
     made.weight.requires_grad_(layer.weight.requires_grad)
     return made.train(layer.training)

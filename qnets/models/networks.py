@@ -3,9 +3,10 @@
 All take images in [0, 1], channels first, and return logits.
 """
 
+from itertools import pairwise
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from qnets.layers import Normalize, QuantConv, QuantDense, unscaled_batchnorm
 from qnets.quantizers import Binarize, Sign, Ternary
@@ -13,7 +14,9 @@ from qnets.quantizers import Binarize, Sign, Ternary
 FLOAT: dict[str, Any] = {"weight_quantizer": None, "output_quantizer": None, "weight_lims": None}
 
 
-def mlp(quantized: bool = True, *, inputs: int = 784, hidden: int = 256, classes: int = 10, published: bool = False) -> nn.Sequential:
+def mlp(
+    quantized: bool = True, *, inputs: int = 784, hidden: int = 256, classes: int = 10, published: bool = False
+) -> nn.Sequential:
     """QuantizedNetworks.jl's MNIST network: binarized pixels, ternary weights and a sign between the two layers.
 
     With `published=True` it also has the original's hardtanh, its Glorot init, and a sign on the logits.
@@ -25,7 +28,9 @@ def mlp(quantized: bool = True, *, inputs: int = 784, hidden: int = 256, classes
         nn.Flatten(),
         Binarize(),
         QuantDense(inputs, hidden, nn.Hardtanh() if published else None, init=init, weight_quantizer=Ternary(0.05)),
-        QuantDense(hidden, classes, weight_quantizer=Ternary(0.05), init=init, output_quantizer=Sign() if published else None),
+        QuantDense(
+            hidden, classes, weight_quantizer=Ternary(0.05), init=init, output_quantizer=Sign() if published else None
+        ),
     )
 
 
@@ -42,7 +47,7 @@ def _stack(quantized: bool, convolutions: list[tuple[int, int, int, int | None]]
         Normalize([0.5] * convolutions[0][0]),
         *(QuantConv(a, b, 3, padding=padding, pool=pool, **options(b, 2)) for a, b, padding, pool in convolutions),
         nn.Flatten(),
-        *(QuantDense(a, b, **options(b, 0)) for a, b in zip(widths[:-2], widths[1:-1], strict=True)),
+        *(QuantDense(a, b, **options(b, 0)) for a, b in pairwise(widths[:-1])),
         QuantDense(*widths[-2:], **options(widths[-1], 0, last=True)),
     )
 

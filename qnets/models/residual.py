@@ -56,7 +56,9 @@ def resnet(
         for _ in range(blocks):
             layers.append(Block(inputs, width, activation(width), quantized))
             inputs = width
-    return nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.BatchNorm1d(inputs), nn.Linear(inputs, classes))
+    return nn.Sequential(
+        *layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.BatchNorm1d(inputs), nn.Linear(inputs, classes)
+    )
 
 
 def small_cifar(quantized: bool = True, *, in_channels: int = 3, classes: int = 10) -> nn.Sequential:

@@ -1,10 +1,9 @@
 """AdaBelief, the optimizer of QuantizedNetworks.jl's examples."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.optimizer import ParamsT
 
 from qnets.optim.base import WeightwiseOptimizer
 

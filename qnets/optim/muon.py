@@ -1,11 +1,11 @@
 """Muon for convolutions. torch's own takes only matrices, and works in bfloat16, which is slow on most CPUs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.optimizer import ParamsT
 
 from qnets.optim.base import Combined, WeightwiseOptimizer
 

@@ -7,7 +7,23 @@ from qnets.quantizers.rules import Binarize, DoReFa, Heaviside, LearnedSign, Sig
 from qnets.quantizers.weights import AbsMean, AdaptiveTernary, DoReFaWeights, Scaled, ScalingQuantizer
 
 __all__ = [
-    "STE", "AbsMean", "AdaptiveTernary", "Binarize", "ClippedArray", "DoReFa", "DoReFaWeights", "Estimator",
-    "Heaviside", "Identity", "LearnedSign", "PolynomialSTE", "Quantizer", "Scaled", "ScalingQuantizer", "Sign",
-    "StochasticSTE", "SwishSTE", "Ternary",
-]  # fmt: skip
+    "STE",
+    "AbsMean",
+    "AdaptiveTernary",
+    "Binarize",
+    "ClippedArray",
+    "DoReFa",
+    "DoReFaWeights",
+    "Estimator",
+    "Heaviside",
+    "Identity",
+    "LearnedSign",
+    "PolynomialSTE",
+    "Quantizer",
+    "Scaled",
+    "ScalingQuantizer",
+    "Sign",
+    "StochasticSTE",
+    "SwishSTE",
+    "Ternary",
+]

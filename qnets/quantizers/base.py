@@ -47,7 +47,12 @@ class Quantizer(nn.Module):
         if self.training:
             x = self.estimator.perturb(x)
         rule, learns = self.quantize, x.requires_grad and torch.is_grad_enabled()
-        if kernels_can_read(x) and x.dtype == torch.float32 and x.numel() >= LEAST_ELEMENTS and (steps := self._steps()):
+        if (
+            kernels_can_read(x)
+            and x.dtype == torch.float32
+            and x.numel() >= LEAST_ELEMENTS
+            and (steps := self._steps())
+        ):
             from qnets.quantizers import one_pass
 
             if learns and type(self.estimator) is STE:
@@ -59,7 +64,8 @@ class Quantizer(nn.Module):
         """`quantize` as data for the one-pass kernel, if it has that form."""
         return None
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         if {"quantize", "slope"} & vars(cls).keys() and "_steps" not in vars(cls):
             cls._steps = Quantizer._steps  # type: ignore[method-assign]  # its parent's no longer describes it
 

@@ -1,5 +1,6 @@
 """Image files."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,10 +14,18 @@ def visible(name: str) -> bool:
 
 
 def image_paths(folder: Path) -> list[Path]:
-    """The image files in and below a folder, sorted."""
-    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN} | {".heic"}
-    found = [path for path in folder.rglob("*") if path.suffix.lower() in suffixes and path.is_file()]
-    return sorted((path for path in found if all(map(visible, path.parts[len(folder.parts) :]))), key=str)
+    """The image files in and below a folder, sorted. HEIC counts, so that lacking its plugin is an error."""
+    suffixes = (".heic", *(suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN))
+    found = []
+    for parent, folders, names in os.walk(folder, onerror=_raise):
+        folders[:] = sorted(filter(visible, folders))
+        found += [Path(parent, name) for name in sorted(filter(visible, names)) if name.lower().endswith(suffixes)]
+    return found
+
+
+def _raise(error: OSError) -> None:
+    """os.walk would pass over a folder that it cannot read."""
+    raise error
 
 
 def read_images(paths: Sequence[Path], size: tuple[int, int] | None = None, channels: int | None = None) -> np.ndarray:
@@ -35,8 +44,9 @@ def read_images(paths: Sequence[Path], size: tuple[int, int] | None = None, chan
 
 def _read(path: Path, size: tuple[int, int] | None, channels: int | None) -> np.ndarray:
     try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
+        image: Image.Image
+        with Image.open(path) as image:
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16 bits, which convert() would clip and not scale
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:  # as a viewer shows it; the colour under a clear pixel is arbitrary

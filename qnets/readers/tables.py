@@ -43,7 +43,9 @@ def read_table(path: StrPath) -> Table:
         raise FileNotFoundError(f"there is no file {path}")
     try:
         with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
-            read = database.read_csv(glob.escape(str(Path(path).resolve())), sample_size=-1, hive_partitioning=False).fetchnumpy()
+            read = database.read_csv(
+                glob.escape(str(Path(path).resolve())), sample_size=-1, hive_partitioning=False
+            ).fetchnumpy()
     except duckdb.Error as error:
         raise ValueError(f"cannot read {path} as CSV: {' '.join(str(error).split())[:300]}") from error
     names, columns = list(read), [np.ma.asarray(column) for column in read.values()]
@@ -67,6 +69,6 @@ def whole_numbers(table: Table, names: list[str], largest: int) -> np.ndarray:
         row, column = np.argwhere(wrong)[0]
         found = "is empty" if np.isnan(values[row, column]) else f"holds {values[row, column]:g}"
         raise ValueError(
-            f"{table.path}: {names[column]!r} in data row {row + 1} {found}; expected a whole number from 0 to {largest}"
+            f"{table.path}: {names[column]!r} in data row {row + 1} {found}; expected an integer from 0 to {largest}"
         )
     return values.astype(np.uint8, order="C")

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -36,8 +37,8 @@ class RunState:
             "identity": self._identity(),
             "model": self.model.state_dict(),
             "estimators": [_numbers(estimator) for estimator in self._estimators()],
-            "optimizer": self.optimizer.state_dict(),
-            "scheduler": self.scheduler.state_dict() if self.scheduler else None,
+            "optimizer": _without_numpy(self.optimizer.state_dict()),
+            "scheduler": _without_numpy(self.scheduler.state_dict()) if self.scheduler else None,
             "seed": self.seed,
             "history": asdict(self.history),
             "stopped": self.stopped,
@@ -81,6 +82,15 @@ def _numbers(estimator: Any) -> dict[str, float]:
     return {name: float(value) for name, value in vars(estimator).items() if isinstance(value, int | float)}
 
 
+def _without_numpy(state: Any) -> Any:
+    """A schedule written with NumPy leaves its scalars in the state, and `weights_only` would refuse them."""
+    if type(state) is dict:
+        return {key: _without_numpy(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(_without_numpy, state))
+    return state.item() if isinstance(state, np.generic) else state
+
+
 def _read(path: Path) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not test the checksums that torch.save writes
@@ -92,5 +102,7 @@ def _read(path: Path) -> dict[str, Any]:
         reason = str(error).partition("\n")[0]
         raise ValueError(f"{path} is damaged or is not a qnets checkpoint ({reason}); it was left as it is") from error
     if version != VERSION:
-        raise ValueError(f"{path} has checkpoint format {version}, and this qnets reads format {VERSION}; upgrade qnets")
+        raise ValueError(
+            f"{path} has checkpoint format {version}, and this qnets reads format {VERSION}; upgrade qnets"
+        )
     return state

@@ -26,7 +26,9 @@ class Teacher:
         with evaluating(self.model):
             taught = self.model(x.contiguous())
         if taught.shape != logits.shape:
-            raise ValueError(f"the teacher's logits are shaped {tuple(taught.shape)}, the model's {tuple(logits.shape)}")
+            raise ValueError(
+                f"the teacher's logits are shaped {tuple(taught.shape)}, the model's {tuple(logits.shape)}"
+            )
         student, teacher = ((scores.float() / self.temperature).log_softmax(1) for scores in (logits, taught))
         divergence = nn.functional.kl_div(student, teacher, reduction="batchmean", log_target=True)
         return (1 - self.weight) * loss + self.weight * self.temperature**2 * divergence

@@ -30,13 +30,13 @@ class Stepper:
     bfloat16: bool
     ranks: Ranks
 
-    def run_epoch(self, train: Data, epoch: int, bar: tqdm) -> None:
+    def run_epoch(self, train: Data, steps: int, epoch: int, bar: tqdm) -> None:
         meter = Meter(self.model, self.loss, self.device, f"the training data in epoch {epoch}")
         sharing = ALONE if shards_itself(train) else self.ranks
         live = self.device.type == "cpu" and not bar.disable  # reading would make an accelerator wait
         arrange = None
         self.replica.train()
-        for all_x, all_y in with_last_merged(batches(train, self.device), 2 * sharing.count):
+        for all_x, all_y in with_last_merged(batches(train, self.device), steps, 2 * sharing.count):
             if len(all_x) < sharing.count:
                 raise ValueError(f"a batch of {len(all_x)} rows cannot be shared among {sharing.count} processes")
             arrange = arrange or best_layout(self.model, all_x)

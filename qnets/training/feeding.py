@@ -14,7 +14,7 @@ Data = Iterable[Any]
 
 
 def batches(data: Data, device: torch.device) -> Iterator[Batch]:
-    """The non-empty batches of `data` as tensors on a device, with class indices as int64 (N,)."""
+    """The non-empty batches of `data` as tensors on a device, with a column of labels made flat."""
     for batch in data:
         if not (isinstance(batch, tuple | list) and len(batch) == 2):
             raise TypeError(
@@ -33,20 +33,22 @@ def batches(data: Data, device: torch.device) -> Iterator[Batch]:
             yield send(x, device), send(y[:, 0] if y.shape[1:] == (1,) else y, device)
 
 
-def with_last_merged(stream: Iterator[Batch], least: int) -> Iterator[Batch]:
-    """Joins a last batch of under `least` rows to the one before it: a batchnorm cannot train on one row."""
-    held = next(stream, None)
-    following = next(stream, None)
-    while held is not None:
-        later = next(stream, None)
-        if following and not later and len(following[0]) < least and following[0].shape[1:] == held[0].shape[1:]:
-            held, following = (torch.cat([held[0], following[0]]), torch.cat([held[1], following[1]])), None
-        yield held
-        held, following = following, later
+def with_last_merged(stream: Iterator[Batch], count: int, least: int) -> Iterator[Batch]:
+    """Joins the last of `count` batches to the one before it if it has under `least` rows: a batchnorm needs two."""
+    for number, (x, y) in enumerate(stream, 1):
+        if number == count - 1:
+            x, y = x.clone(), y.clone()  # a loader may fill the same tensors again
+            if last := next(stream, None):
+                if len(last[0]) < least <= len(x) and last[0].shape[1:] == x.shape[1:]:
+                    last = torch.cat([x, last[0]]), torch.cat([y, last[1]])
+                else:
+                    yield x, y
+                x, y = last
+        yield x, y
 
 
 class Sample:
-    """About `rows` rows of the training data, for measuring: a fixed unaugmented choice, or a loader's first batches."""
+    """About `rows` rows of training data to measure on: a fixed unaugmented choice, or a loader's first batches."""
 
     def __init__(self, data: Data, rows: int | None) -> None:
         self.data, self.rows, self.capped = data, rows, False

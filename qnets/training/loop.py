@@ -1,23 +1,21 @@
 """`train_model`: epochs, with what comes before, between and after them."""
 
 import operator
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 from tqdm.auto import tqdm
 
 from qnets.files import StrPath
-from qnets.layers import QuantLayer
-from qnets.layers.inspection import check_finite, check_module, evaluating
-from qnets.optim import default_optimizer, default_schedule, smoothed_cross_entropy
+from qnets.optim import default_schedule, smoothed_cross_entropy
+from qnets.training.arguments import check_arguments, optimizer_and_scheduler
 from qnets.training.checkpoint import RunState
 from qnets.training.devices import choose_device, has_convolutions, has_fast_bfloat16, resident, reusing_memory
 from qnets.training.distillation import Teacher
@@ -25,8 +23,9 @@ from qnets.training.epoch import Stepper
 from qnets.training.feeding import Data, Sample
 from qnets.training.history import History
 from qnets.training.meter import Loss
-from qnets.training.metrics import evaluate, settle_batchnorms
+from qnets.training.metrics import settle_batchnorms
 from qnets.training.ranks import Ranks, whole
+from qnets.training.recorder import Recorder
 
 SETTLING_ROWS = 20_000
 
@@ -76,7 +75,7 @@ def train_model(
         checkpoint: A file that is saved after each epoch, and from which the run resumes if it exists.
         progress: Whether to show a bar. It shows on a terminal or in a notebook, never in a log.
     """
-    _check_arguments(model, train, test, epochs, schedule_by, train_rows)
+    check_arguments(model, train, test, epochs, schedule_by, train_rows)
     device = choose_device(device)
     ranks = Ranks.join(device)
     model.to(device)
@@ -87,7 +86,7 @@ def train_model(
     smoothed = smoothed_cross_entropy if optimizer is None and loss is cross_entropy else loss
     settle = optimizer is None if settle is None else settle
     bfloat16 = has_fast_bfloat16(device) and has_convolutions(model) if bfloat16 is None else bfloat16
-    seed = ranks.first(int(torch.randint(2**31, ())) if seed is None else seed)
+    seed = ranks.first(int(torch.randint(2**31, ()) if seed is None else seed))
     with _seeded(seed, 0, train, device):
         steps = operator.length_hint(train) or sum(1 for _ in train)
 
@@ -101,70 +100,33 @@ def train_model(
         if run.history.epochs > epochs:
             raise ValueError(f"{checkpoint} is already at epoch {run.history.epochs}, past epochs={epochs}")
 
-    history, measured = run.history, Sample(whole(train), train_rows)
+    history, recorder = run.history, Recorder(model, Sample(whole(train), train_rows), test, loss, ranks, record_flips)
     stepper = Stepper(
         model, ranks.wrap(model), optimizer, scheduler if by_batch else None, smoothed, teacher, device, bfloat16, ranks
     )
     quiet = None if progress and ranks.rank == 0 else True  # None: unless on a terminal
+    bar = tqdm(total=epochs * steps, initial=history.epochs * steps, unit="batch", disable=quiet)
     try:
-        with reusing_memory(), tqdm(total=epochs * steps, initial=history.epochs * steps, unit="batch", disable=quiet) as bar:
+        with reusing_memory(), bar:
             while (epoch := len(history.times)) <= epochs and not run.stopped:
-                started, before = time.perf_counter(), _quantized_weights(model) if record_flips else {}
                 with _seeded(run.seed, epoch, train, device):
+                    recorder.begin()
                     if epoch:
-                        stepper.run_epoch(train, epoch, bar)
+                        stepper.run_epoch(train, steps, epoch, bar)
                     if settle and 0 < epoch == epochs:
                         settle_batchnorms(model, Sample(whole(train), SETTLING_ROWS))
-                    ranks.align_buffers(model)
-                    check_finite(model)
-                    _record(history, model, measured, test, loss, ranks, before, started)
-                scores = history.test_acc or history.train_acc
-                bar.set_description(f"epoch {epoch}/{epochs}, {'test' if history.test_acc else 'train'} {scores[-1]:.2%}")
+                    recorder.end(history)
+                bar.set_description(_headline(history, epochs))
                 if epoch and scheduler and not by_batch:
                     scheduler.step(*history.losses[-1:] if isinstance(scheduler, ReduceLROnPlateau) else ())
-                if epoch and callback:
-                    run.stopped = ranks.first(ranks.rank == 0 and bool(callback(history)))
+                if epoch and callback:  # only True stops it, NumPy's or torch's too, and not a count from `write`
+                    run.stopped = ranks.first(ranks.rank == 0 and callback(history) in (True,))
                 if checkpoint and ranks.rank == 0:
                     run.save(checkpoint)
     except KeyboardInterrupt:
         history.interrupted = True
     model.eval()
     return history
-
-
-def _check_arguments(model: Any, train: Any, test: Any, epochs: Any, schedule_by: Any, train_rows: Any) -> None:
-    check_module(model)
-    for name, data in ("train", train), ("test", () if test is None else test):
-        if isinstance(data, Iterator):
-            raise TypeError(f"{name} is a one-shot iterator, but each epoch reads it again; pass list({name}) or a loader")
-        if not hasattr(data, "__iter__"):
-            raise TypeError(f"{name} must be an iterable of (x, y) batches, such as a DataLoader, got {type(data).__name__}")
-    if not (isinstance(epochs, int) and epochs >= 0):
-        raise ValueError(f"epochs must be a whole number from 0 up, got {epochs!r}")
-    if schedule_by not in (None, "epoch", "batch"):
-        raise ValueError(f'schedule_by must be "epoch" or "batch", got {schedule_by!r}')
-    if train_rows is not None and train_rows < 1:
-        raise ValueError(f"train_rows must be positive, or None for all, got {train_rows!r}")
-    for name, layer in model.named_modules():
-        if isinstance(layer, QuantLayer) and layer.weight.element_size() < 4:
-            raise TypeError(f"layer {name!r} has {layer.weight.dtype} weights, in which small steps vanish; use model.float()")
-
-
-def optimizer_and_scheduler(model: nn.Module, optimizer: Any, scheduler: Any, steps: int) -> tuple[Optimizer, LRScheduler | None]:
-    """Makes whichever was given as a function, and checks that they belong to each other and to the model."""
-    if optimizer is None:
-        optimizer = default_optimizer(model, steps)
-    elif not isinstance(optimizer, Optimizer):
-        optimizer = optimizer(model.parameters())
-    elif set(model.parameters()).isdisjoint(p for group in optimizer.param_groups for p in group["params"]):
-        raise ValueError("the optimizer holds none of this model's parameters; was it made for another model?")
-    elif optimizer.state:
-        optimizer.load_state_dict(optimizer.state_dict())  # which moves its state to its parameters' device
-    if scheduler is not None and not isinstance(scheduler, LRScheduler):
-        scheduler = scheduler(optimizer)
-    if scheduler is not None and scheduler.optimizer is not optimizer:
-        raise ValueError("the scheduler belongs to another optimizer; pass that one as optimizer=")
-    return optimizer, scheduler
 
 
 @contextmanager
@@ -180,34 +142,6 @@ def _seeded(seed: int, epoch: int, train: Any, device: torch.device) -> Iterator
         yield
 
 
-def _quantized_weights(model: nn.Module) -> dict[str, Tensor]:
-    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantLayer)}
-    with evaluating(model):
-        return {name: layer.factored_weight()[0] for name, layer in layers.items() if layer.weight_quantizer.levels}
-
-
-def _record(
-    history: History,
-    model: nn.Module,
-    measured: Sample,
-    test: Data | None,
-    loss: Loss,
-    ranks: Ranks,
-    weights_before: dict[str, Tensor],
-    started: float,
-) -> None:
-    """Measures first and appends last, so that Ctrl-C leaves lists of one length."""
-    train_loss, train_acc, rows = evaluate(model, measured, loss, "the training data", ranks)
-    tested = None if test is None else evaluate(model, test, loss, "the test data", ranks)
-    now = _quantized_weights(model) if weights_before else {}
-    flips = {name: float((now[name] != before).float().mean()) for name, before in weights_before.items()}
-
-    history.train_rows = rows if measured.capped else None
-    history.losses.append(train_loss)
-    history.train_acc.append(train_acc)
-    if tested:
-        history.test_losses.append(tested[0])
-        history.test_acc.append(tested[1])
-    for name, share in flips.items():
-        history.flips.setdefault(name, []).append(share)
-    history.times.append(time.perf_counter() - started)
+def _headline(history: History, epochs: int) -> str:
+    split, scores = ("test", history.test_acc) if history.test_acc else ("train", history.train_acc)
+    return f"epoch {history.epochs}/{epochs}, {split} {scores[-1]:.2%}"

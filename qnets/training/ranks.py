@@ -66,8 +66,3 @@ def whole(data: Any) -> Any:
     if not shards_itself(data):
         return data
     return DataLoader(data.dataset, data.batch_size, num_workers=data.num_workers, collate_fn=data.collate_fn)
-
-
-def is_first_rank() -> bool:
-    """Whether this is the process that writes and draws."""
-    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0

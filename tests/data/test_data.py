@@ -29,8 +29,12 @@ def offline(monkeypatch):
 def write_idx(root, digits):
     (raw := root / "MNIST" / "raw").mkdir(parents=True)
     for name, part in zip(("train", "t10k"), digits, strict=True):
-        (raw / f"{name}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, 9, 28, 28) + part.x[:9].numpy().tobytes())
-        (raw / f"{name}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, 9) + part.y[:9].byte().numpy().tobytes())
+        (raw / f"{name}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4i", 2051, 9, 28, 28) + part.x[:9].numpy().tobytes()
+        )
+        (raw / f"{name}-labels-idx1-ubyte").write_bytes(
+            struct.pack(">2i", 2049, 9) + part.y[:9].byte().numpy().tobytes()
+        )
     return raw
 
 
@@ -90,7 +94,9 @@ def test_flips_alternate_and_shifts_are_reflected_crops():
     assert torch.equal(first, second.flip(3))
     ((shifted, _),) = plain.augmented(flip=False, shift=1)
     padded = torch.nn.functional.pad(images, [1] * 4, "reflect")
-    matches = torch.stack([(padded[..., i : i + 5, j : j + 6] == shifted).flatten(1).all(1) for i, j in np.ndindex(3, 3)])
+    matches = torch.stack(
+        [(padded[..., i : i + 5, j : j + 6] == shifted).flatten(1).all(1) for i, j in np.ndindex(3, 3)]
+    )
     assert matches.any(0).all()
     assert matches.any(1).all()
 

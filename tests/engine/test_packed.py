@@ -82,7 +82,9 @@ def test_calls_from_several_threads(packed, x):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 def test_calls_from_a_forked_worker(packed, x):
     expected = packed(x)  # so that the parent has a pool
-    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(not np.array_equal(packed(x), expected)), daemon=True)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(not np.array_equal(packed(x), expected)), daemon=True
+    )
     child.start()
     child.join(60)
     assert child.exitcode == 0
@@ -100,9 +102,13 @@ def test_working_memory_does_not_grow_with_the_batch(packed, x):
 
 def test_predicting_never_imports_torch(packed, tmp_path):
     packed.save(tmp_path / "net.qnet")
-    code = "import sys, numpy, qnets; print(qnets.load('net.qnet')(numpy.zeros((1, 1, 28, 28))).argmax(), 'torch' in sys.modules)"
+    code = "import sys, numpy, qnets; y = qnets.load('net.qnet')(numpy.zeros((1, 1, 28, 28)))"
+    code += "; print(y.argmax(), 'torch' in sys.modules)"
     expected = reference.run(packed.graph, np.zeros((1, 1, 28, 28)))[-1].argmax()
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split() == [str(expected), "False"]
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split() == [
+        str(expected),
+        "False",
+    ]
 
 
 @pytest.mark.parametrize("name", [name for name in ("avx512", "avx2", "neon", "portable") if name != TARGET.name])
@@ -116,5 +122,15 @@ def test_the_other_instruction_sets_are_exact(name):
         "portable": {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""} if on_x86 else {},
     }.get(name, {})
     files = [TESTS / "freezing" / "test_exactness.py", TESTS / "freezing" / "test_freeze.py"]
-    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, "-k", "hidden_bits or words or rounding"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        "-p",
+        "no:cacheprovider",
+        *files,
+        "-k",
+        "hidden_bits or words or rounding",
+    ]
     subprocess.run(command, env=os.environ | settings | {"QNETS_KERNELS": name, "QNETS_TEST_SEEDS": "25"}, check=True)

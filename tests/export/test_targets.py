@@ -42,7 +42,9 @@ def run_c(packed, x, folder):
         pytest.skip("needs gcc")
     to_c(packed, folder / "net.c")
     checks = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    subprocess.run(["gcc", *STRICT, *checks, "-I.", HERE / "host.c", "net.c", "-lm", "-o", "net"], cwd=folder, check=True)
+    subprocess.run(
+        ["gcc", *STRICT, *checks, "-I.", HERE / "host.c", "net.c", "-lm", "-o", "net"], cwd=folder, check=True
+    )
     printed = subprocess.run([folder / "net"], input=x.tobytes(), stdout=subprocess.PIPE, check=True).stdout
     rows = np.frombuffer(printed, np.float32).reshape(len(x), -1)
     labels, outputs = rows[:, 0].astype(int), rows[:, 1:]
@@ -98,7 +100,7 @@ def test_missing_values_reach_onnx_and_c_and_are_refused_by_qonnx(tmp_path):
     packed = qnets.freeze(nn.Sequential(features, qnets.QuantDense(15, 4, output_quantizer=None)), x)
     for run in (run_onnx, run_c):
         check(run, packed, x.numpy(), tmp_path)
-    with pytest.raises(ExportError, match="layer '0'.*NaN"):
+    with pytest.raises(ExportError, match=r"layer '0'.*NaN"):
         to_qonnx(packed, tmp_path / "net.onnx")
 
 
@@ -139,7 +141,8 @@ def test_names_stay_inert_in_c(tmp_path):
     model.add_module("*/ @ #error ??/\n", qnets.QuantDense(4, 2, output_quantizer=None))
     classes = ['a"; \\ ??/ @', "é\n"]
     to_c(qnets.freeze(model, torch.randn(2, 4), classes=classes), tmp_path / "3 nets.c")
-    main = '#include <stdio.h>\n#include "3 nets.h"\nint main(void) { printf("%s|%s", model_3_nets_classes[0], model_3_nets_classes[1]); }\n'
+    main = '#include <stdio.h>\n#include "3 nets.h"\n'
+    main += 'int main(void) { printf("%s|%s", model_3_nets_classes[0], model_3_nets_classes[1]); }\n'
     (tmp_path / "main.c").write_text(main)
     subprocess.run(["gcc", *STRICT, "main.c", "3 nets.c", "-o", "main"], cwd=tmp_path, check=True)
     assert subprocess.check_output(tmp_path / "main").decode() == "|".join(classes)
@@ -147,15 +150,23 @@ def test_names_stay_inert_in_c(tmp_path):
         to_c(qnets.freeze(model, torch.randn(2, 4)), tmp_path / 'a"b.c')
 
 
-@pytest.mark.skipif(not all(map(shutil.which, ["arm-none-eabi-gcc", "qemu-system-arm"])), reason="needs Arm's gcc and qemu")
+@pytest.mark.skipif(
+    not all(map(shutil.which, ["arm-none-eabi-gcc", "qemu-system-arm"])), reason="needs Arm's gcc and qemu"
+)
 def test_the_cnn_runs_on_a_cortex_m_in_40_kb_of_flash_and_8_kb_of_ram(trained_cnn, digits, tmp_path):
     pixels = digits[1].x[:50]
     packed = qnets.freeze(trained_cnn, pixels)
     to_c(packed, tmp_path / "net.c")
     (tmp_path / "inputs.bin").write_bytes(pixels.numpy().tobytes())
     board = HERE.parents[1] / "examples" / "cortex_m"
-    subprocess.run(["sh", board / "run.sh"], cwd=tmp_path, check=True, timeout=120)  # its linker script holds the limits
+    subprocess.run(
+        ["sh", board / "run.sh"], cwd=tmp_path, check=True, timeout=120
+    )  # its linker script holds the limits
     assert np.array_equal(np.fromfile(tmp_path / "labels.bin", np.int32), packed(pixels).argmax(1))
     symbols = subprocess.check_output(["arm-none-eabi-nm", tmp_path / "net.elf"], text=True)
     assert "net_classify" in symbols
-    assert not [name for name in ("__aeabi_f", "__aeabi_d", "sf3", "df3", "2f", "2d") if name in "".join(line[9:] for line in symbols.splitlines())]
+    assert not [
+        name
+        for name in ("__aeabi_f", "__aeabi_d", "sf3", "df3", "2f", "2d")
+        if name in "".join(line[9:] for line in symbols.splitlines())
+    ]

@@ -41,7 +41,10 @@ def test_awkward_scales(scale, bias, expected):
 
 def test_a_pool_does_not_cross_a_falling_threshold():
     x = [[[-1, 1], [-1, 1]]]
-    first, last = QuantConv(2, 1, (1,), pool=2, **BINARY), nn.Sequential(QuantConv(2, 1, (1,), **BINARY), nn.MaxPool1d(2))
+    first, last = (
+        QuantConv(2, 1, (1,), pool=2, **BINARY),
+        nn.Sequential(QuantConv(2, 1, (1,), **BINARY), nn.MaxPool1d(2)),
+    )
     for norm in first.norm, last[0].norm:
         nn.init.constant_(norm.weight, -1)
     assert frozen_result(first, x) + frozen_result(last, x) == [-1, 1]
@@ -77,7 +80,9 @@ def test_a_trained_net_keeps_every_prediction(trained_mlp, digits):
     assert torch.equal(qnets.predict(freeze(trained_mlp, x), x), qnets.predict(trained_mlp, x))
 
 
-@pytest.mark.parametrize(("padding", "mean", "whole"), [(0, 0.5, True), (1, 0.0, True), (1, 0.2, True), (1, 0.5, False)])
+@pytest.mark.parametrize(
+    ("padding", "mean", "whole"), [(0, 0.5, True), (1, 0.0, True), (1, 0.2, True), (1, 0.5, False)]
+)
 def test_raw_pixels_keep_sums_whole_where_the_padding_allows(padding, mean, whole):
     model = nn.Sequential(qnets.Normalize(mean, 0.3), QuantConv(3, 8, 3, padding=padding, output_quantizer=None)).eval()
     pixels = torch.randint(256, (4, 3, 6, 6), dtype=torch.uint8)
@@ -92,7 +97,9 @@ def test_raw_pixels_keep_sums_whole_where_the_padding_allows(padding, mean, whol
 @pytest.mark.parametrize("indicator", [False, True])
 def test_features_freeze_with_their_missing_values(indicator):
     x = (torch.randn(200, 3) * 50).masked_fill(torch.rand(200, 3) < 0.2, torch.nan)
-    model = nn.Sequential(qnets.Normalize([1, 2, 3], 7), qnets.FeatureQuantizer(3, 5, x / 7, missing_indicator=indicator))
+    model = nn.Sequential(
+        qnets.Normalize([1, 2, 3], 7), qnets.FeatureQuantizer(3, 5, x / 7, missing_indicator=indicator)
+    )
     x[:5] = model[1].thresholds.detach().T * 7 + torch.tensor([1, 2, 3])
     assert set(frozen_result(model, x)) == {-1, 1}
 
@@ -145,12 +152,22 @@ def hooked():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: nn.LayerNorm(8), lambda: nn.BatchNorm1d(8, track_running_stats=False), nn.ELU, Band, qnets.AdaptiveTernary,
-        lambda: Doubling(8, 8), hooked, lambda: Lambda(lambda x: x if x.sum() > 0 else -x), lambda: Lambda(lambda x: x * x),
-        lambda: Lambda(lambda x: x - x.mean(0)), lambda: Lambda(lambda x: x[:, :4]), lambda: Lambda(lambda x: x.view(-1, 4)),
-        lambda: Lambda(lambda x: nn.functional.dropout(x, 0.5)), lambda: Lambda(lambda x: x / x.size(0)),
+        lambda: nn.LayerNorm(8),
+        lambda: nn.BatchNorm1d(8, track_running_stats=False),
+        nn.ELU,
+        Band,
+        qnets.AdaptiveTernary,
+        lambda: Doubling(8, 8),
+        hooked,
+        lambda: Lambda(lambda x: x if x.sum() > 0 else -x),
+        lambda: Lambda(lambda x: x * x),
+        lambda: Lambda(lambda x: x - x.mean(0)),
+        lambda: Lambda(lambda x: x[:, :4]),
+        lambda: Lambda(lambda x: x.view(-1, 4)),
+        lambda: Lambda(lambda x: nn.functional.dropout(x, 0.5)),
+        lambda: Lambda(lambda x: x / x.size(0)),
     ],
-)  # fmt: skip
+)
 def test_what_cannot_be_lowered_names_its_layer(make):
     model = nn.Sequential(OrderedDict(first=nn.Linear(8, 8), odd=make()))
     with pytest.raises(FreezeError, match="layer 'odd'"):

@@ -40,7 +40,10 @@ def test_a_round_trip(network, seed, tmp_path):
 @pytest.mark.parametrize(("quantizer", "size"), [(qnets.Sign(), 131_072), (qnets.Ternary(), 262_144)])
 def test_weights_take_their_bits(quantizer, size, tmp_path):
     layer = qnets.QuantDense(1024, 1024, weight_quantizer=quantizer, batchnorm=False, output_quantizer=None)
-    assert sum(array.nbytes for array in load_file(saved(layer, torch.ones(1, 1024), tmp_path / "net.qnet")).values()) == size
+    assert (
+        sum(array.nbytes for array in load_file(saved(layer, torch.ones(1, 1024), tmp_path / "net.qnet")).values())
+        == size
+    )
 
 
 def test_binarynet_fits_in_1330_kb(tmp_path):
@@ -51,7 +54,9 @@ def test_a_file_of_format_1_opens_whole():
     packed = qnets.load(HERE / "format-1.qnet")
     assert {type(node).__name__ for node in packed.graph.nodes} == set(storage.NODES)
     assert packed.graph.classes == ("cat", "dog", "émeu")
-    np.testing.assert_allclose(packed(np.sin(np.arange(3 * 64.0)).reshape(1, 3, 8, 8)), [[-0.3410599, 0.5170616, -0.1910952]], atol=1e-5)
+    np.testing.assert_allclose(
+        packed(np.sin(np.arange(3 * 64.0)).reshape(1, 3, 8, 8)), [[-0.3410599, 0.5170616, -0.1910952]], atol=1e-5
+    )
 
 
 def test_damage_anywhere_is_refused_or_harmless(tmp_path):
@@ -99,10 +104,16 @@ def test_whatever_loads_runs_as_the_reference_does(tmp_path):
     def mutate(header, tensors):
         if pick([True, False, False, False]):
             name = pick(sorted(tensors))
-            tensors[name] = np.ascontiguousarray(pick([lambda a: a[:-1], lambda a: a.T, lambda a: a.astype(np.int32), lambda a: a * 3, np.ravel])(tensors[name]))
+            tensors[name] = np.ascontiguousarray(
+                pick([lambda a: a[:-1], lambda a: a.T, lambda a: a.astype(np.int32), lambda a: a * 3, np.ravel])(
+                    tensors[name]
+                )
+            )
         else:
             tree, key = pick(list(slots(header)))
-            tree[key] = pick([-1, 0, 1, 1, 2, 2, 3, 4, 9, 2**31, 2**70, 0.5, float("nan"), True, None, "max", [], [1], {}])
+            tree[key] = pick(
+                [-1, 0, 1, 1, 2, 2, 3, 4, 9, 2**31, 2**70, 0.5, float("nan"), True, None, "max", [], [1], {}]
+            )
 
     for _ in range(1500):
         path.write_bytes((HERE / "format-1.qnet").read_bytes())

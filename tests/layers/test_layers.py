@@ -22,7 +22,17 @@ def test_the_first_thing_a_user_does():
 
 
 def test_the_order_of_the_stages():
-    layer = QuantConv(3, 4, 3, torch.tanh, pool=2, bias=True, input_quantizer=Sign(), weight_quantizer=Scaled(Sign()), output_quantizer=Ternary(0.3))
+    layer = QuantConv(
+        3,
+        4,
+        3,
+        torch.tanh,
+        pool=2,
+        bias=True,
+        input_quantizer=Sign(),
+        weight_quantizer=Scaled(Sign()),
+        output_quantizer=Ternary(0.3),
+    )
     nn.init.normal_(layer.bias)
     x = torch.randn(5, 3, 8, 8)
     pooled = functional.max_pool2d(functional.conv2d(x.sign(), layer.quantized_weight(), layer.bias), 2)
@@ -64,11 +74,15 @@ def test_pad_values_in_the_layer_and_frozen(pad_value, expected):
 
 
 @pytest.mark.parametrize("kernel", [(3,), (2, 3), (2, 1, 3)])
-@pytest.mark.parametrize("options", [{"stride": 2, "padding": 1}, {"dilation": 2, "groups": 2}, {"padding": "same", "groups": 4}])
+@pytest.mark.parametrize(
+    "options", [{"stride": 2, "padding": 1}, {"dilation": 2, "groups": 2}, {"padding": "same", "groups": 4}]
+)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_geometry_is_torchs(kernel, options):
     layer, x = QuantConv(4, 8, kernel, **options, **BARE), torch.randn(2, 4, *[7] * len(kernel))
-    torch.testing.assert_close(layer(x), getattr(functional, f"conv{len(kernel)}d")(x, layer.quantized_weight(), **options))
+    torch.testing.assert_close(
+        layer(x), getattr(functional, f"conv{len(kernel)}d")(x, layer.quantized_weight(), **options)
+    )
 
 
 def test_same_padding_with_a_stride():
@@ -100,7 +114,9 @@ def test_mistakes_are_named(act, message):
 
 
 def small_model():
-    return nn.Sequential(QuantConv(2, 4, 3, nn.Hardtanh(), pool=2), nn.Flatten(), QuantDense(16, 3, output_quantizer=None))
+    return nn.Sequential(
+        QuantConv(2, 4, 3, nn.Hardtanh(), pool=2), nn.Flatten(), QuantDense(16, 3, output_quantizer=None)
+    )
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

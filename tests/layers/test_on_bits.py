@@ -30,10 +30,19 @@ def random_case(seed):
         inputs = pick([inputs, 2500])
         return QuantDense(inputs, outputs, **options), torch.randn(pick([1, 50, 700]), inputs)
     layer = QuantConv(
-        inputs, outputs, tuple(pick([1, 2, 3]) for _ in range(dims)), stride=pick([1, 1, 2]), dilation=pick([1, 1, 2]),
-        padding=pick([0, 1, "same"]), pad_value=pick([0, 0, 1, -1]), pool=pick([None, 2]), **options,
-    )  # fmt: skip
-    x = torch.randn(pick([1, 5, 18] if dims < 3 else [2]), *(pick([8, 9, 11]) for _ in range(dims)), inputs).movedim(-1, 1)
+        inputs,
+        outputs,
+        tuple(pick([1, 2, 3]) for _ in range(dims)),
+        stride=pick([1, 1, 2]),
+        dilation=pick([1, 1, 2]),
+        padding=pick([0, 1, "same"]),
+        pad_value=pick([0, 0, 1, -1]),
+        pool=pick([None, 2]),
+        **options,
+    )
+    x = torch.randn(pick([1, 5, 18] if dims < 3 else [2]), *(pick([8, 9, 11]) for _ in range(dims)), inputs).movedim(
+        -1, 1
+    )
     return layer, pick([x, x.contiguous()])
 
 

@@ -19,7 +19,11 @@ def test_binarynets_published_totals():
 
 @pytest.mark.parametrize(
     ("build", "count"),
-    [(lambda: models.mlp(False), 203_530), (lambda: models.mlp(published=True), 203_796), (models.baseline_cnn, 25_614_850)],
+    [
+        (lambda: models.mlp(False), 203_530),
+        (lambda: models.mlp(published=True), 203_796),
+        (models.baseline_cnn, 25_614_850),
+    ],
 )
 def test_published_parameter_counts(build, count):
     assert sum(parameter.numel() for parameter in build().parameters()) == count
@@ -27,7 +31,9 @@ def test_published_parameter_counts(build, count):
 
 def test_a_summary_of_any_model_leaves_it_alone():
     shared = nn.Linear(4, 4)
-    model = nn.Sequential(nn.Conv1d(2, 4, 3), shared, shared, nn.Flatten(), qnets.Ternary(), QuantDense(16, 2, init=nn.init.eye_))
+    model = nn.Sequential(
+        nn.Conv1d(2, 4, 3), shared, shared, nn.Flatten(), qnets.Ternary(), QuantDense(16, 2, init=nn.init.eye_)
+    )
     state = copy.deepcopy(model.state_dict())
     summary = qnets.summary(model, torch.rand(1, 2, 6))
     assert summary.parameters == {32: 28 + 20 + 4, 2: 32}
@@ -41,11 +47,14 @@ def test_a_summary_of_any_model_leaves_it_alone():
 @pytest.mark.parametrize(
     ("build", "shape"),
     [
-        (models.mlp, (1, 28, 28)), (models.mnist_cnn, (1, 28, 28)), (lambda q: models.binarynet(q, width=20), (3, 32, 32)),
-        (models.small_cifar, (3, 32, 32)), (lambda q: models.resnet(q, widths=(24, 48), depth=2), (3, 37, 30)),
+        (models.mlp, (1, 28, 28)),
+        (models.mnist_cnn, (1, 28, 28)),
+        (lambda q: models.binarynet(q, width=20), (3, 32, 32)),
+        (models.small_cifar, (3, 32, 32)),
+        (lambda q: models.resnet(q, widths=(24, 48), depth=2), (3, 37, 30)),
         (lambda q: models.baseline_mlp() if q else models.baseline_cnn(), (3, 32, 32)),
     ],
-)  # fmt: skip
+)
 def test_every_network_learns_a_batch_and_freezes(build, shape, quantized):
     model, x, y = build(quantized), torch.rand(16, *shape) * (torch.rand(16, *shape) > 0.5), torch.arange(16) % 10
     history = qnets.train_model(model, [(x, y)], epochs=4, device="cpu")

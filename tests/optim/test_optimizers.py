@@ -69,5 +69,5 @@ def test_muon_steps_along_the_gradients_singular_vectors_evenly(shape):
     weight.grad = (u * torch.logspace(0, -1.3, len(spectrum)) @ v).view(shape)
     Muon([weight], lr=0.1).step()
     gains = (u.T @ -weight.detach().flatten(1) @ v.T).diag()
-    assert 0.5 < gains.min() / gains.max()
+    assert gains.min() / gains.max() > 0.5
     assert gains.square().sum() == pytest.approx(0.01 * weight.numel(), rel=1e-3)

@@ -38,11 +38,17 @@ def test_it_is_clipped_when_made_and_leaves_its_source_alone():
 @pytest.mark.parametrize(
     "change",
     [
-        lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), reloaded, lambda m: reloaded(m, assign=True),
-        lambda m: m.double(), lambda m: m.to("meta").to_empty(device="cpu"), lambda m: copy.deepcopy(reloaded(m, assign=True)),
+        lambda m: m,
+        copy.deepcopy,
+        lambda m: pickle.loads(pickle.dumps(m)),
+        reloaded,
+        lambda m: reloaded(m, assign=True),
+        lambda m: m.double(),
+        lambda m: m.to("meta").to_empty(device="cpu"),
+        lambda m: copy.deepcopy(reloaded(m, assign=True)),
         lambda m: torch.export.export(m, (torch.ones(2, 4),)).module(),
     ],
-)  # fmt: skip
+)
 def test_clipping_survives(make, change):
     weight = (module := change(make())).weight
     weight.detach().fill_(0.9)

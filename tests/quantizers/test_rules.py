@@ -4,9 +4,23 @@ from torch import nn
 
 import qnets
 from qnets import (
-    STE, AbsMean, AdaptiveTernary, Binarize, DoReFa, DoReFaWeights, Heaviside, Identity, LearnedSign, PolynomialSTE,
-    QuantDense, Scaled, Sign, StochasticSTE, SwishSTE, Ternary,
-)  # fmt: skip
+    STE,
+    AbsMean,
+    AdaptiveTernary,
+    Binarize,
+    DoReFa,
+    DoReFaWeights,
+    Heaviside,
+    Identity,
+    LearnedSign,
+    PolynomialSTE,
+    QuantDense,
+    Scaled,
+    Sign,
+    StochasticSTE,
+    SwishSTE,
+    Ternary,
+)
 from qnets.layers import plain_torch
 
 
@@ -51,14 +65,52 @@ LARQ = [
     (Sign(1.0), SIGNS, PASSED),
     (Sign(), SIGNS, [*PASSED[:-1], 3]),
     (Sign(PolynomialSTE()), SIGNS, [0, 0, 0.45, 1.4, 2.4, 3, 3.43, 3.16, 1.71, 0.5, 0, 0]),
-    (Sign(SwishSTE()), SIGNS, [-9.8e-05, -0.097496, -0.27631, 1.561976, 6.126241, 7.5, 8.70636, 5.739212, -0.772864, -0.652277, -0.536229, -0.060289]),
+    (
+        Sign(SwishSTE()),
+        SIGNS,
+        [
+            -9.8e-05,
+            -0.097496,
+            -0.27631,
+            1.561976,
+            6.126241,
+            7.5,
+            8.70636,
+            5.739212,
+            -0.772864,
+            -0.652277,
+            -0.536229,
+            -0.060289,
+        ],
+    ),
     (Heaviside(1.0), [0] * 6 + [1] * 6, PASSED),
     (Ternary(0.05, 1.0), [-1] * 4 + [0] * 3 + [1] * 5, PASSED),
     (AdaptiveTernary(estimator=1.0), [-1] * 3 + [0] * 5 + [1] * 4, PASSED),
-    (Scaled(Sign(1.0)), [-1.125] * 4 + [-0.0675] + [0.0675] * 3 + [1.03] * 4, [0, 0.5625, 0.84375, 1.125, 0.084375, 0.10125, 0.118125, 0.135, 2.3175, 2.575, 2.8325, 0]),
+    (
+        Scaled(Sign(1.0)),
+        [-1.125] * 4 + [-0.0675] + [0.0675] * 3 + [1.03] * 4,
+        [0, 0.5625, 0.84375, 1.125, 0.084375, 0.10125, 0.118125, 0.135, 2.3175, 2.575, 2.8325, 0],
+    ),
     (DoReFa(2), [0] * 7 + [1 / 3, 2 / 3, 1, 1, 1], [0] * 5 + PASSED[5:]),
-    (DoReFaWeights(2), [-1, -1] + [-1 / 3] * 3 + [1 / 3] * 4 + [1] * 3, [0.006738, 0.212836, 0.482513, 0.927553, 1.264934, 1.520351, 1.773033, 1.940302, 1.587834, 1.233809, 1.170599, 0.457708]),
-]  # fmt: skip
+    (
+        DoReFaWeights(2),
+        [-1, -1] + [-1 / 3] * 3 + [1 / 3] * 4 + [1] * 3,
+        [
+            0.006738,
+            0.212836,
+            0.482513,
+            0.927553,
+            1.264934,
+            1.520351,
+            1.773033,
+            1.940302,
+            1.587834,
+            1.233809,
+            1.170599,
+            0.457708,
+        ],
+    ),
+]
 
 
 @pytest.mark.parametrize(("quantizer", "y", "gradient"), LARQ)
@@ -69,10 +121,15 @@ def test_larqs_numbers(quantizer, y, gradient):
 
 
 WEIGHT_RULES = {
-    "sign": Sign, "heaviside": Heaviside, "ternary": lambda e: Ternary(0.05, e), "adaptive": lambda e: AdaptiveTernary(0.7, e),
-    "absmean": AbsMean, "dorefa weights": lambda e: DoReFaWeights(3, e), "scaled": lambda e: Scaled(Sign(e)),
+    "sign": Sign,
+    "heaviside": Heaviside,
+    "ternary": lambda e: Ternary(0.05, e),
+    "adaptive": lambda e: AdaptiveTernary(0.7, e),
+    "absmean": AbsMean,
+    "dorefa weights": lambda e: DoReFaWeights(3, e),
+    "scaled": lambda e: Scaled(Sign(e)),
     "learned scale": lambda e: Scaled(Ternary(0.05, e), learned=True),
-}  # fmt: skip
+}
 ACTIVATION_RULES = {"learned sign": lambda e: LearnedSign(16, e), "dorefa": lambda e: DoReFa(2, e)}
 
 
@@ -112,7 +169,9 @@ def test_a_width_can_change_and_must_be_positive():
         quantizer.estimator.width = 0
 
 
-@pytest.mark.parametrize("quantizer", [Sign(), Sign(PolynomialSTE()), Heaviside(0.3), Binarize(0.3), Ternary(0.05, 1.0)])
+@pytest.mark.parametrize(
+    "quantizer", [Sign(), Sign(PolynomialSTE()), Heaviside(0.3), Binarize(0.3), Ternary(0.05, 1.0)]
+)
 @pytest.mark.parametrize("layout", [lambda x: x, lambda x: x.movedim(-1, 1), lambda x: x[:, ::2]])
 def test_the_one_pass_kernel_is_the_plain_rule(quantizer, layout):
     planted = torch.tensor([0, -0.0, 0.05, -0.05, 0.3, -0.3, 1, -1, 2, -2, torch.inf, 5])
@@ -134,7 +193,9 @@ def test_a_subclass_is_not_run_by_its_parents_kernel():
     assert (Reversed()(torch.ones(2**17)) == -1).all()
 
 
-@pytest.mark.parametrize("make", [lambda: Ternary(STE()), lambda: Ternary(-1), lambda: Sign(STE), lambda: DoReFa(9), lambda: Scaled(Sign)])
+@pytest.mark.parametrize(
+    "make", [lambda: Ternary(STE()), lambda: Ternary(-1), lambda: Sign(STE), lambda: DoReFa(9), lambda: Scaled(Sign)]
+)
 def test_bad_arguments_are_named(make):
     with pytest.raises((TypeError, ValueError), match="got"):
         make()

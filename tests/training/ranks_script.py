@@ -19,7 +19,12 @@ data = qnets.data.Batches(x, y, 11, shuffle=True)
 model, rows, callbacks = nn.Linear(8, 3), [], []
 model.register_forward_hook(lambda module, x, y: rows.append(len(y) * module.training))
 history = qnets.train_model(
-    model, data, epochs=5, device="cpu", checkpoint=f"{name == 'alone'}.pt", callback=lambda h: callbacks.append(0) or h.epochs == 2
+    model,
+    data,
+    epochs=5,
+    device="cpu",
+    checkpoint=f"{name == 'alone'}.pt",
+    callback=lambda h: callbacks.append(0) or h.epochs == 2,
 )
 found = {"losses": history.losses, "rows": sum(rows), "callbacks": len(callbacks)}
 

@@ -7,8 +7,8 @@ from tqdm import tqdm
 
 import qnets
 from qnets.training import devices
+from qnets.training.arguments import optimizer_and_scheduler
 from qnets.training.epoch import Stepper
-from qnets.training.loop import optimizer_and_scheduler
 from qnets.training.meter import Meter
 from qnets.training.ranks import ALONE
 
@@ -23,7 +23,7 @@ def test_an_epoch_stays_on_the_device_and_reads_back_once(build, resident, digit
     model, data = build().to(META), digits[0].sample(300).augmented()
     optimizer, teacher = torch.optim.Adam(model.parameters()), qnets.Teacher(build(False).to(META))
     stepper = Stepper(model, model, optimizer, None, cross_entropy, teacher, META, False, ALONE)
-    stepper.run_epoch(data.to(META) if resident else data, 1, tqdm(disable=True))
+    stepper.run_epoch(data.to(META) if resident else data, len(data), 1, tqdm(disable=True))
     assert reads == [300]
 
 
@@ -37,7 +37,9 @@ def test_a_users_optimizer_state_follows_the_model(tiny, monkeypatch):
     assert {state["exp_avg"].device for state in optimizer.state.values()} == {META}
 
 
-@pytest.mark.parametrize(("cuda", "mps", "expected"), [(True, True, "cuda:0"), (False, True, "mps"), (False, False, "cpu")])
+@pytest.mark.parametrize(
+    ("cuda", "mps", "expected"), [(True, True, "cuda:0"), (False, True, "mps"), (False, False, "cpu")]
+)
 def test_auto_prefers_cuda_then_mps(cuda, mps, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
@@ -49,7 +51,9 @@ def test_auto_prefers_cuda_then_mps(cuda, mps, expected, monkeypatch):
 @pytest.mark.parametrize("streamed", [False, True])
 def test_the_whole_path_on_cuda(digits, streamed, tmp_path):
     model, (train, test) = qnets.models.mnist_cnn(), digits
-    history = qnets.train_model(model, list(train) if streamed else train.augmented(flip=False), test, epochs=3, checkpoint=tmp_path / "run.pt")
+    history = qnets.train_model(
+        model, list(train) if streamed else train.augmented(flip=False), test, epochs=3, checkpoint=tmp_path / "run.pt"
+    )
     assert model[1].weight.is_cuda
     assert qnets.accuracy(model, test) == history.test_acc[-1] > 0.85
     x, y = (part.cuda() for part in next(iter(test)))

@@ -9,6 +9,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -31,7 +32,10 @@ def noisy_run(**options):
         hidden.output_quantizer.estimator.width *= 0.5
 
     if options.pop("bop", False):
-        options |= {"optimizer": qnets.optim.Bop.for_model(model, 0.1), "scheduler": lambda o: torch.optim.lr_scheduler.StepLR(o, 1)}
+        options |= {
+            "optimizer": qnets.optim.Bop.for_model(model, 0.1),
+            "scheduler": lambda o: torch.optim.lr_scheduler.StepLR(o, 1, np.float64(0.5)),
+        }
     history = qnets.train_model(model, data, data, epochs=4, device="cpu", callback=narrow, **options)
     return model.state_dict(), replace(history, times=[])
 
@@ -57,7 +61,9 @@ def test_a_killed_run_resumes_to_the_same_end(after, bop, tmp_path):
     weights, history = noisy_run(loss=dying_loss(999), bop=bop)
     with pytest.raises(Killed):
         noisy_run(loss=dying_loss(after), bop=bop, checkpoint=tmp_path / "run.pt")
-    resumed = noisy_run(loss=dying_loss(57 - after + 12), bop=bop, checkpoint=tmp_path / "run.pt")  # too few to start again
+    resumed = noisy_run(
+        loss=dying_loss(57 - after + 12), bop=bop, checkpoint=tmp_path / "run.pt"
+    )  # too few to start again
     torch.testing.assert_close(resumed[0], weights, rtol=0, atol=0)
     assert resumed[1] == history
     assert torch.load(tmp_path / "run.pt", weights_only=True)["history"]["losses"] == history.losses
@@ -96,7 +102,7 @@ def test_a_wrong_checkpoint_is_refused_and_left_alone(fault, tiny, blobs, tmp_pa
         case "optimizer":
             options = {"optimizer": torch.optim.Adam}
     before, weights = path.read_bytes(), copy.deepcopy(tiny.state_dict())
-    with pytest.raises(ValueError, match="damaged|another"):
+    with pytest.raises(ValueError, match=r"damaged|another"):
         qnets.train_model(tiny, blobs, epochs=2, checkpoint=path, device="cpu", **options)
     assert path.read_bytes() == before
     torch.testing.assert_close(tiny.state_dict(), weights)
@@ -111,9 +117,22 @@ def test_a_checkpoint_of_format_1_resumes(tiny, blobs, tmp_path):
 
 def test_two_ranks_train_as_one_process_does(tmp_path):
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
     for launcher in ([], torchrun):
-        subprocess.run([sys.executable, *launcher, HERE / "ranks_script.py"], cwd=tmp_path, env=os.environ | loopback, check=True, timeout=200)
+        subprocess.run(
+            [sys.executable, *launcher, HERE / "ranks_script.py"],
+            cwd=tmp_path,
+            env=os.environ | loopback,
+            check=True,
+            timeout=200,
+        )
     alone, first, second = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("alone", "0", "1"))
     assert first["losses"] == second["losses"] == pytest.approx(alone["losses"], rel=1e-4)
     assert first["rows"] + second["rows"] == alone["rows"]

@@ -27,7 +27,10 @@ def test_the_ternary_mlp_learns_real_digits(trained_mlp, digits):
 def test_the_history_begins_before_training_and_logs_stay_quiet(tiny, blobs, capsys):
     before = accuracy(tiny, blobs)
     history = train_model(tiny, blobs, blobs, epochs=40, record_flips=True)
-    assert {len(values) for values in (history.train_acc, history.test_acc, history.losses, history.times, history.flips["0"])} == {41}
+    assert {
+        len(values)
+        for values in (history.train_acc, history.test_acc, history.losses, history.times, history.flips["0"])
+    } == {41}
     assert history.test_acc[0] == before
     assert history.test_acc[-1] == accuracy(tiny, blobs) > 0.95
     assert history.flips["0"][0] == 0 < max(history.flips["0"])
@@ -148,7 +151,9 @@ def test_a_callback_stops_the_run_and_the_history_saves(tiny, blobs, tmp_path):
     history.save(tmp_path / "run.json")
     history.save(tmp_path / "run.csv")
     assert qnets.History(**json.loads((tmp_path / "run.json").read_text())) == history
-    assert [float(row["losses"]) for row in csv.DictReader((tmp_path / "run.csv").read_text().splitlines())] == history.losses
+    assert [
+        float(row["losses"]) for row in csv.DictReader((tmp_path / "run.csv").read_text().splitlines())
+    ] == history.losses
 
 
 def test_a_student_follows_its_teacher(tiny, blobs):
@@ -181,5 +186,7 @@ def test_compare(digits, tmp_path):
     assert binary.nbytes < 4 * 203_530 / 14
     assert f"{binary.accuracy:.2%}" in str(comparison)
     figure = comparison.plot(tmp_path / "plot.png")
-    assert [list(line.get_ydata()) for line in figure.axes[1].lines] == [h.test_acc for h in comparison.histories.values()]
+    assert [list(line.get_ydata()) for line in figure.axes[1].lines] == [
+        h.test_acc for h in comparison.histories.values()
+    ]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

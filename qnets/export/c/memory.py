@@ -48,7 +48,11 @@ class Memory:
         """That of a stored value, channels last."""
         if number not in self.stored:
             value = self.graph.values[number]
-            kind, width = ("uint8_t", bit_planes(value) * plane_bytes(value)) if is_signs(value.levels) else (element_type(value), value.channels)
+            kind, width = (
+                ("uint8_t", bit_planes(value) * plane_bytes(value))
+                if is_signs(value.levels)
+                else (element_type(value), value.channels)
+            )
             self.pools[kind].append(buffer := Buffer(value.positions, width))
             self.stored[number] = kind, buffer
         return self._address(*self.stored[number])
@@ -78,5 +82,7 @@ class Memory:
 
 
 def _reads_at_will(node: object) -> bool:
-    overlaps = isinstance(node, Pool) and any(k > step for k, step in zip(node.window.kernel, node.window.stride, strict=True))
+    overlaps = isinstance(node, Pool) and any(
+        k > step for k, step in zip(node.window.kernel, node.window.stride, strict=True)
+    )
     return overlaps or isinstance(node, Product | Reshape)

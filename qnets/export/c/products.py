@@ -19,7 +19,8 @@ def over_window(window: Window | None, x: Value, y: Value, *body: str) -> str:
     for axis, length in enumerate(x.shape[1:]):
         output = f"p / {math.prod(y.shape[axis + 2 :])} % {y.shape[axis + 1]}"
         tap = f"t / {math.prod(window.kernel[axis + 1 :])} % {window.kernel[axis]}"
-        coordinates.append(f"const int32_t i{axis} = {output} * {window.stride[axis]} + {tap} * {window.dilation[axis]} - {window.before[axis]};")
+        start = f"{output} * {window.stride[axis]} - {window.before[axis]}"
+        coordinates.append(f"const int32_t i{axis} = {start} + {tap} * {window.dilation[axis]};")
         inside.append(f"i{axis} >= 0 && i{axis} < {length}")
         position = f"({position}) * {length} + i{axis}" if axis else "i0"
     guarded = f"{' && '.join(inside)} ? {position} : -1" if window.is_padded else position
@@ -46,8 +47,14 @@ def _on_bits(node: Product, window: Window | None, pad: float, x: Value, y: Valu
     has_zeros, together = 0 in node.levels, math.gcd(y.channels, TOGETHER)
     row = f"{memory.address(node.inputs[0])} + q * {bit_planes(x) * size}"
     all_live = f"memset(live + t * {size}, 255, {size}); live[t * {size} + {size - 1}] = {255 >> -x.channels % 8};"
-    inside = lines(f"memcpy(signs + t * {size}, {row}, {size});", all_live if bit_planes(x) == 1 else f"memcpy(live + t * {size}, {row} + {size}, {size});")
-    outside = lines(f"memset(signs + t * {size}, {255 * (pad > 0)}, {size});", all_live if pad else f"memset(live + t * {size}, 0, {size});")
+    inside = lines(
+        f"memcpy(signs + t * {size}, {row}, {size});",
+        all_live if bit_planes(x) == 1 else f"memcpy(live + t * {size}, {row} + {size}, {size});",
+    )
+    outside = lines(
+        f"memset(signs + t * {size}, {255 * (pad > 0)}, {size});",
+        all_live if pad else f"memset(live + t * {size}, 0, {size});",
+    )
 
     def count(j: int) -> str:
         at = f"(c + {j}) * {depth} + k"
@@ -74,7 +81,9 @@ def _on_bits(node: Product, window: Window | None, pad: float, x: Value, y: Valu
     )
 
 
-def _on_numbers(node: Product, window: Window | None, groups: int, pad: float, x: Value, y: Value, memory: Memory) -> str:
+def _on_numbers(
+    node: Product, window: Window | None, groups: int, pad: float, x: Value, y: Value, memory: Memory
+) -> str:
     """Each input is added into its group's channels: a loop that compilers turn into vectors."""
     kind, whole = element_type(y), y.bound is not None
     inputs, outputs = x.channels // groups, y.channels // groups
@@ -88,7 +97,9 @@ def _on_numbers(node: Product, window: Window | None, groups: int, pad: float, x
         planes = [np.packbits(weights.ravel() >> plane & 1, bitorder="little") for plane in range(node.weight_bits)]
         tables = array("levels", np.array(node.levels, np.int32 if whole else np.float32))
         if len(planes) == 1 and outputs % 32 == 0:
-            tables = lines(tables, array("lanes", 1 << np.arange(32, dtype=np.uint32)), array("weights", planes[0].view("<u4")))
+            tables = lines(
+                tables, array("lanes", 1 << np.arange(32, dtype=np.uint32)), array("weights", planes[0].view("<u4"))
+            )
             add = lines(
                 f"const {kind} low = v * levels[0], high = v * levels[1];",
                 loop(
@@ -99,6 +110,13 @@ def _on_numbers(node: Product, window: Window | None, groups: int, pad: float, x
         else:
             tables = lines(tables, *(array(f"plane{index}", plane) for index, plane in enumerate(planes)))
             code = " | ".join(f"BIT(plane{index}, k) << {index}" for index in range(len(planes)))
-            add = loop("c", outputs, f"const int32_t k = (t * {x.channels} + i) * {outputs} + c;", f"{into} += v * levels[{code}];")
+            add = loop(
+                "c",
+                outputs,
+                f"const int32_t k = (t * {x.channels} + i) * {outputs} + c;",
+                f"{into} += v * levels[{code}];",
+            )
     value = f"const {kind} v = q < 0 ? {number(pad, whole)} : ({kind}){memory.element(node.inputs[0], 'i', 'q')};"
-    return lines(tables, loop("c", y.channels, "y[c] = 0;"), over_window(window, x, y, loop("i", x.channels, value, add)))
+    return lines(
+        tables, loop("c", y.channels, "y[c] = 0;"), over_window(window, x, y, loop("i", x.channels, value, add))
+    )

@@ -97,11 +97,17 @@ def _program(graph: Graph, name: str, header_name: str) -> tuple[str, str]:
     rows = Rows(graph, memory, parameters)
     steps = [rows.stored(number) for number in range(1, scored + 1) if memory.is_stored[number]]
     functions = [*rows.functions, block(f"static void hidden({parameters})", *steps)]
-    functions.append(block(f"int32_t {name}_classify({parameters})", "hidden(input, s);", _largest(graph, memory, scored)))
+    functions.append(
+        block(f"int32_t {name}_classify({parameters})", "hidden(input, s);", _largest(graph, memory, scored))
+    )
 
     rows.functions = []
     scaling, result = rows.stored(last) if scored < last else "", graph.values[last]
-    copy = loop("k", result.size, f"output[k] = (float){memory.element(last, f'k / {result.positions}', f'k % {result.positions}')};")
+    copy = loop(
+        "k",
+        result.size,
+        f"output[k] = (float){memory.element(last, f'k / {result.positions}', f'k % {result.positions}')};",
+    )
     run = block(f"void {name}_run({parameters}, float *output)", "hidden(input, s);", scaling, copy)
     functions.append(lines(f"#ifndef {name.upper()}_CLASSIFY_ONLY", *rows.functions, run, "#endif"))
     code, sizes = memory.resolved("\n\n".join(functions))
@@ -110,7 +116,9 @@ def _program(graph: Graph, name: str, header_name: str) -> tuple[str, str]:
     includes = lines(f'#include "{header_name}"', "#include <math.h>" if smooth else "", "#include <string.h>")
     names = f"const char *const {name}_classes[{len(graph.classes)}]"
     classes = f"{names} = {{{', '.join(map(string, graph.classes))}}};" if graph.classes else ""
-    source = "\n\n".join(part for part in (includes, PRELUDE, BIT_HELPERS if "popcount(" in code else "", classes, code) if part)
+    source = "\n\n".join(
+        part for part in (includes, PRELUDE, BIT_HELPERS if "popcount(" in code else "", classes, code) if part
+    )
     header = HEADER.format(
         name=name, NAME=name.upper(), shape=" x ".join(map(str, graph.input_shape)), inputs=graph.values[0].size,
         outputs=result.size, input_type="uint8_t" if graph.pixels else "float", parameters=parameters,
@@ -140,7 +148,18 @@ def _largest(graph: Graph, memory: Memory, scored: int) -> str:
             assert isinstance(node, Affine)
             scale, shift = scale * node.scale, shift * node.scale + node.shift
         exponent = 61 - math.frexp((np.abs(scale) * max(1, value.bound) + np.abs(shift)).max())[1]
-        tables = lines(*(array(name, np.ldexp(numbers, exponent).round().astype(np.int64)) for name, numbers in (("scale", scale), ("shift", shift))))
+        tables = lines(
+            *(
+                array(name, np.ldexp(numbers, exponent).round().astype(np.int64))
+                for name, numbers in (("scale", scale), ("shift", shift))
+            )
+        )
         score, kind = f"{score} * scale[{channel}] + shift[{channel}]", "int64_t"
     keep = block("if (k == 0 || score > best)", "best = score;", "chosen = k;")
-    return lines(tables, f"{kind} best = 0;", "int32_t chosen = 0;", loop("k", value.size, f"const {kind} score = {score};", keep), "return chosen;")
+    return lines(
+        tables,
+        f"{kind} best = 0;",
+        "int32_t chosen = 0;",
+        loop("k", value.size, f"const {kind} score = {score};", keep),
+        "return chosen;",
+    )

@@ -34,15 +34,28 @@ class Rows:
         value, memory = self.graph.values[number], self.memory
         memory.step += 1
         if not is_signs(value.levels):
-            return loop("p", value.positions, self._call(number, "p", f"{memory.address(number)} + p * {value.channels}"))
+            return loop(
+                "p", value.positions, self._call(number, "p", f"{memory.address(number)} + p * {value.channels}")
+            )
         size = plane_bytes(value)
         row = f"{element_type(value)} *y = {memory.temporary(element_type(value), value.channels)};"
         tests = ("y[c] > 0", "y[c] != 0")[: bit_planes(value)]
         return loop(
-            "p", value.positions, row, self._call(number, "p", "y"),
-            f"uint8_t *bits = {memory.address(number)} + p * {len(tests) * size};", f"memset(bits, 0, {len(tests) * size});",
-            loop("c", value.channels, *(f"bits[{plane * size} + (c >> 3)] |= (uint8_t)(({test}) << (c & 7));" for plane, test in enumerate(tests))),
-        )  # fmt: skip
+            "p",
+            value.positions,
+            row,
+            self._call(number, "p", "y"),
+            f"uint8_t *bits = {memory.address(number)} + p * {len(tests) * size};",
+            f"memset(bits, 0, {len(tests) * size});",
+            loop(
+                "c",
+                value.channels,
+                *(
+                    f"bits[{plane * size} + (c >> 3)] |= (uint8_t)(({test}) << (c & 7));"
+                    for plane, test in enumerate(tests)
+                ),
+            ),
+        )
 
     def _call(self, number: int, position: str, target: str) -> str:
         node, y = self.graph.nodes[number - 1], self.graph.values[number]
@@ -72,7 +85,9 @@ class Rows:
             case Threshold():
                 return lines(self._read(source), _threshold(node, x, y))
             case Affine():
-                scale, shift = (numbers.astype(np.int32 if whole else np.float32) for numbers in (node.scale, node.shift))
+                scale, shift = (
+                    numbers.astype(np.int32 if whole else np.float32) for numbers in (node.scale, node.shift)
+                )
                 formula = f"{'' if whole else '(double)'}x[c] * scale[c] + shift[c]"  # a double, so as to round once
                 return lines(array("scale", scale), array("shift", shift), self._read(source), each(formula))
             case Activation():
@@ -82,11 +97,20 @@ class Rows:
                     loop("c", y.channels, "if (x[c] > peak) peak = x[c];"),
                     loop("c", y.channels, "total += exp(x[c] - peak);"),
                 )
-                return lines(*tables, self._read(source), totals if "softmax" in node.kind else "", each(FORMULAS[node.kind]))
+                return lines(
+                    *tables, self._read(source), totals if "softmax" in node.kind else "", each(FORMULAS[node.kind])
+                )
             case Pool():
                 is_max = node.kind == "max"
                 start = number(-(2**30) if whole else -np.inf, whole) if is_max else "0"
-                taps = over_window(node.window, x, y, "if (q < 0) continue;", self._read(source, "x", "q"), each("x[c] > y[c] ? x[c] : y[c]" if is_max else "y[c] + x[c]"))
+                taps = over_window(
+                    node.window,
+                    x,
+                    y,
+                    "if (q < 0) continue;",
+                    self._read(source, "x", "q"),
+                    each("x[c] > y[c] ? x[c] : y[c]" if is_max else "y[c] + x[c]"),
+                )
                 return lines(each(start), taps, "" if is_max else each(f"y[c] / {math.prod(node.window.kernel)}"))
             case Reshape():
                 flat = f"(c * {y.positions} + p)"
@@ -105,7 +129,9 @@ def _threshold(node: Threshold, x: Value, y: Value) -> str:
     thresholds = node.thresholds
     if x.bound is not None:
         thresholds = whole_thresholds(node, x.bound).astype(np.int16 if x.bound < 2**15 - 1 else np.int32)
-    passed = " + ".join(f"((x[c / {node.repeat}] >= thresholds[{k * y.channels} + c]) ^ falling[c])" for k in range(len(thresholds)))
+    passed = " + ".join(
+        f"((x[c / {node.repeat}] >= thresholds[{k * y.channels} + c]) ^ falling[c])" for k in range(len(thresholds))
+    )
     return lines(
         array("thresholds", thresholds),
         array("falling", node.falling.astype(np.uint8)),

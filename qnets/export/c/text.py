@@ -5,7 +5,14 @@ import textwrap
 
 import numpy as np
 
-TYPES = {"float32": "float", "uint8": "uint8_t", "uint32": "uint32_t", "int16": "int16_t", "int32": "int32_t", "int64": "int64_t"}
+TYPES = {
+    "float32": "float",
+    "uint8": "uint8_t",
+    "uint32": "uint32_t",
+    "int16": "int16_t",
+    "int32": "int32_t",
+    "int64": "int64_t",
+}
 
 
 def identifier(name: str) -> str:
@@ -20,7 +27,9 @@ def comment(text: str) -> str:
 def string(text: str) -> str:
     """Octal escapes leave no way to end the literal or to spell a trigraph."""
     plain = b" abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.,"
-    return '"' + "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in text.encode(errors="replace")) + '"'
+    return (
+        '"' + "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in text.encode(errors="replace")) + '"'
+    )
 
 
 def number(value: float, whole: bool) -> str:

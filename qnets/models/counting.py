@@ -67,11 +67,16 @@ class Summary:
         headers += [*(f"{bits}-bit\nMACs" for bits in mac_widths), "zero\nweights"]
         table = [
             [
-                row.name, row.input_bits, row.output_shape, *(row.parameters[bits] for bits in widths), row.nbytes / 1024,
-                *(row.macs[bits] for bits in mac_widths), None if row.zero_share is None else f"{row.zero_share:.1%}",
+                row.name,
+                row.input_bits,
+                row.output_shape,
+                *(row.parameters[bits] for bits in widths),
+                row.nbytes / 1024,
+                *(row.macs[bits] for bits in mac_widths),
+                None if row.zero_share is None else f"{row.zero_share:.1%}",
             ]
             for row in [*self.rows, Row("total", parameters=self.parameters, macs=self.macs)]
-        ]  # fmt: skip
+        ]
         return (
             f"{tabulate(table, headers, intfmt=',', floatfmt='.2f', disable_numparse=[0])}\n"
             f"{self.nbytes / 1024:.2f} KiB, against {self.float_nbytes / 2**20:.2f} MiB as float32. "
@@ -94,16 +99,22 @@ def summary(model: nn.Module, example: Any) -> Summary:
     def note_input(module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if inputs and isinstance(inputs[0], Tensor):
             quantizer = getattr(module, "input_quantizer", None)
-            rows[module].input_bits = _bits(getattr(quantizer, "levels", ()) or _levels_of(inputs[0], seen_levels), inputs[0])
+            rows[module].input_bits = _bits(
+                getattr(quantizer, "levels", ()) or _levels_of(inputs[0], seen_levels), inputs[0]
+            )
 
     def note_output(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         row = rows[module]
         row.output_shape = tuple(output.shape[1:]) if isinstance(output, Tensor) else None
         if isinstance(module, QuantLayer | nn.Linear | _ConvNd) and inputs:
             weight_bits = _bits(module.weight_quantizer.levels if isinstance(module, QuantLayer) else (), module.weight)
-            row.macs[max(weight_bits, row.input_bits or 0)] += _positions(module, inputs[0], output) * module.weight.numel()
+            row.macs[max(weight_bits, row.input_bits or 0)] += (
+                _positions(module, inputs[0], output) * module.weight.numel()
+            )
 
-    hooks = [m.register_forward_hook(note_levels) for m in model.modules() if isinstance(m, Quantizer | FeatureQuantizer)]
+    hooks = [
+        m.register_forward_hook(note_levels) for m in model.modules() if isinstance(m, Quantizer | FeatureQuantizer)
+    ]
     counted: set[Tensor] = set()
     try:
         with evaluating(model):
@@ -127,7 +138,9 @@ def _layers(module: nn.Module, name: str) -> list[tuple[str, nn.Module]]:
     if _is_whole(module):
         return [(name, module)]
     own = [(name, module)] if module._parameters else []
-    return own + [row for child, inner in module.named_children() for row in _layers(inner, f"{name}.{child}".lstrip("."))]
+    return own + [
+        row for child, inner in module.named_children() for row in _layers(inner, f"{name}.{child}".lstrip("."))
+    ]
 
 
 def _row(name: str, layer: nn.Module, counted: set[Tensor]) -> Row:

@@ -13,6 +13,7 @@ from qnets.freezing.builder import Builder, Signal
 from qnets.freezing.modules import ROWS, Lowering
 from qnets.freezing.stages import FreezeError, affine
 from qnets.graph import Graph, Node, Reshape, Threshold
+from qnets.layers import plain_torch
 from qnets.layers.inspection import check_finite, check_module, evaluating
 
 
@@ -35,14 +36,18 @@ def freeze(model: nn.Module, example: Any, *, classes: Sequence[str] | None = No
     example = torch.as_tensor(example).detach()
     pixels = example.dtype == torch.uint8
     if example.ndim < 2 or not len(example) or not (pixels or example.is_floating_point()):
-        raise ValueError(f"the example must be a float or uint8 batch (N, ...), got {example.dtype} {tuple(example.shape)}")
+        raise ValueError(
+            f"the example must be a float or uint8 batch (N, ...), got {example.dtype} {tuple(example.shape)}"
+        )
     example = example[torch.arange(ROWS) % len(example)].cpu().float().contiguous()
-    model = copy.deepcopy(getattr(model, "_orig_mod", model)).cpu().float().requires_grad_(False)  # _orig_mod: if compiled
+    model = (
+        copy.deepcopy(getattr(model, "_orig_mod", model)).cpu().float().requires_grad_(False)
+    )  # _orig_mod: if compiled
     check_finite(model)
 
     builder = Builder(example, pixels)
     lowering, x = Lowering(builder), Signal(0, example)
-    with evaluating(model):
+    with evaluating(model), plain_torch():
         if pixels:
             x = builder.then(x, affine("pixels", lambda values: values / 255, 1 / 255, 0.0))
         result = lowering.module(model, "", x)
@@ -51,7 +56,9 @@ def freeze(model: nn.Module, example: Any, *, classes: Sequence[str] | None = No
         last = builder.number(result) or builder.add(Reshape(inputs=(0,), shape=result.shape))
     nodes = _needed(builder.nodes, last)
     missing = lowering.takes_missing and all(isinstance(node, Threshold) for node in nodes if 0 in node.inputs)
-    return PackedModel(Graph(builder.values[0].shape, nodes, pixels, missing, tuple(map(str, () if classes is None else classes))))
+    return PackedModel(
+        Graph(builder.values[0].shape, nodes, pixels, missing, tuple(map(str, () if classes is None else classes)))
+    )
 
 
 def _needed(nodes: list[Node], last: int) -> tuple[Node, ...]:

@@ -1,0 +1,55 @@
+"""Measuring a model after each epoch."""
+
+import time
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from qnets.layers import QuantLayer
+from qnets.layers.inspection import check_finite, evaluating
+from qnets.training.feeding import Data, Sample
+from qnets.training.history import History
+from qnets.training.meter import Loss
+from qnets.training.metrics import evaluate
+from qnets.training.ranks import Ranks
+
+
+@dataclass
+class Recorder:
+    """Adds an epoch to a history: `begin` before it, and `end` after."""
+
+    model: nn.Module
+    train: Sample
+    test: Data | None
+    loss: Loss
+    ranks: Ranks
+    records_flips: bool
+
+    def begin(self) -> None:
+        self.started, self.weights_before = time.perf_counter(), self._quantized_weights()
+
+    def end(self, history: History) -> None:
+        """Measures first and appends last, so that Ctrl-C leaves lists of one length."""
+        self.ranks.align_buffers(self.model)
+        check_finite(self.model)
+        train_loss, train_acc, rows = evaluate(self.model, self.train, self.loss, "the training data", self.ranks)
+        tested = None if self.test is None else evaluate(self.model, self.test, self.loss, "the test data", self.ranks)
+        changed = {name: now != self.weights_before[name] for name, now in self._quantized_weights().items()}
+        flips = {name: float(mask.float().mean()) for name, mask in changed.items()}
+
+        history.train_rows = rows if self.train.capped else None
+        history.losses.append(train_loss)
+        history.train_acc.append(train_acc)
+        if tested:
+            history.test_losses.append(tested[0])
+            history.test_acc.append(tested[1])
+        for name, share in flips.items():
+            history.flips.setdefault(name, []).append(share)
+        history.times.append(time.perf_counter() - self.started)
+
+    def _quantized_weights(self) -> dict[str, Tensor]:
+        if not self.records_flips:
+            return {}
+        layers = {name: layer for name, layer in self.model.named_modules() if isinstance(layer, QuantLayer)}
+        with evaluating(self.model):
+            return {name: layer.factored_weight()[0] for name, layer in layers.items() if layer.weight_quantizer.levels}
