@@ -47,7 +47,7 @@ train.x, test.x = train.x.expand(-1, 3, -1, -1), test.x.expand(-1, 3, -1, -1)  #
 torch.manual_seed(args.seed)
 classes = len(train.classes)
 if args.network.startswith("baseline"):
-    networks, recipe = {"float": build(classes=classes)}, {"optimizer": torch.optim.Adam}
+    networks, recipe = {"float": build(classes=classes)}, {"optimizer": functools.partial(torch.optim.Adam, fused=True)}
 else:
     networks = {
         kind: build(kind == "binary", classes=classes) for kind in ([args.only] if args.only else ["float", "binary"])

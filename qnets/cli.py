@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -75,6 +76,8 @@ def compare(options: argparse.Namespace) -> None:
     name = options.data if options.data in DATA_SETS else Path(options.data).resolve().name
     if options.data not in DATA_SETS and not Path(options.data).is_dir():
         raise ValueError(f"{options.data!r} is neither a folder nor one of {', '.join(DATA_SETS)}")
+    if not os.access(".", os.W_OK):
+        raise PermissionError("the results go into the current folder, which is read-only")
     import torch
 
     if options.data in DATA_SETS:

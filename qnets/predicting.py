@@ -18,8 +18,10 @@ IMAGES_AT_ONCE = 256
 def predictions_csv(packed: PackedModel, inputs: Sequence[Path], ignored: Sequence[str] = ()) -> str:
     """CSV with the columns row (from 1) or file, then label and class."""
     graph = packed.graph
-    if len(graph.values[-1].shape) != 1:
-        raise ValueError(f"the model is not a classifier: its output has the shape {graph.values[-1].shape}")
+    if len(graph.values[-1].shape) != 1 or graph.values[-1].size < 2:
+        raise ValueError(
+            f"expected a model with an output for each class, but its output's shape is {graph.values[-1].shape}"
+        )
     if missing := [path for path in inputs if not path.exists()]:
         raise FileNotFoundError(f"there is no file {missing[0]}")
     if any(path.suffix.lower() in (".csv", ".tsv", ".txt") for path in inputs):
@@ -48,11 +50,11 @@ def _inert(text: str) -> str:
 
 def _rows(graph: Graph, path: Path, ignored: Sequence[str]) -> np.ndarray:
     """The columns in the file's order, but for "label". Those named pixel0, pixel1, … are bytes, taken by name."""
-    table, size = read_table(path), math.prod(graph.input_shape)
+    table, size = read_table(path, keep_empty_rows=graph.missing), math.prod(graph.input_shape)
     skipped = {"label", *(name.lower() for name in ignored)}
     names = [name for name in table.columns if name not in skipped]
     pixel_names = [f"pixel{index}" for index in range(size)]
-    if named_pixels := set(pixel_names) <= set(names):
+    if named_pixels := set(pixel_names) <= set(names) and f"pixel{size}" not in names:
         names = pixel_names
     if len(names) != size:
         raise ValueError(

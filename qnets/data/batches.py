@@ -73,9 +73,9 @@ class Batches:
         return self._rows(order[held:]), self._rows(order[:held]).sample()
 
     def sample(self, rows: int | None = None) -> Self:
-        """A fixed random choice of at most `rows` rows, or all of them, unshuffled and unaugmented."""
+        """At most `rows` rows in a fixed random order, or else all as they stand. It is unaugmented."""
         plain = self._with(shuffle=False, augment=None)
-        if rows is None or rows >= self.rows:
+        if rows is None:
             return plain
         return plain._rows(torch.randperm(self.rows, generator=torch.Generator().manual_seed(0))[:rows])
 

@@ -28,6 +28,9 @@ def image_folder(
     train_root = parts.get("train", root)
     held_out = [parts[name] for name in ("test", "val", "valid", "validation") if name in parts and "train" in parts]
     classes = [folder.name for folder in _subfolders(train_root)]
+    inner = [{folder.name for folder in _subfolders(train_root / name)} for name in classes]
+    if "train" not in parts and len(inner) > 1 and len(set.intersection(*inner)) > 1:
+        raise ValueError(f"the folders {classes} in {root} look like splits and not classes; name them train and test")
     (train_paths, train_labels), *rest = [_labelled(folder, classes) for folder in [train_root, *held_out[:1]]]
     test_paths, test_labels = rest[0] if rest else ([], [])
 

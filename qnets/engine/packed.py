@@ -15,6 +15,8 @@ from qnets.graph import Graph, storage, stored_bytes
 if TYPE_CHECKING:
     from qnets.engine.runner import Runner
 
+PIECE = 2**22  # elements of a batch that are converted at once, if they need it
+
 
 class PackedModel:
     """A frozen network that runs on the CPU's vector units. `freeze` and `load` make one.
@@ -50,7 +52,15 @@ class PackedModel:
         if type(x) is not np.ndarray and "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
             y = sys.modules["torch"].from_numpy(self((x.float() if x.is_floating_point() else x).numpy(force=True)))
             return y if x.is_cpu else y.to(x.device)
-        return self._runner(checked_input(self.graph, x), self._threads)
+        x = np.asarray(x)
+        if x.size <= PIECE or x.shape[1:] != self.graph.input_shape:
+            return self._runner(checked_input(self.graph, x), self._threads)
+        out, rows = np.empty((len(x), *self.graph.values[-1].shape), np.float32), max(self._threads, PIECE // x[0].size)
+        for start in range(0, len(x), rows):
+            out[start : start + rows] = self._runner(
+                checked_input(self.graph, x[start : start + rows]), self._threads, start
+            )
+        return out
 
     @cached_property
     def _runner(self) -> "Runner":

@@ -23,7 +23,7 @@ class Runner:
         self.input_size, self.result, self.takes_nan = graph.values[0].size, graph.values[-1], graph.missing
         self.output_size = self.result.size
 
-    def __call__(self, x: np.ndarray, most_threads: int) -> np.ndarray:
+    def __call__(self, x: np.ndarray, most_threads: int, first_row: int = 0) -> np.ndarray:
         plan, images = self.plan, len(x)
         rows, out = x.reshape(images, self.input_size), np.empty((images, self.output_size), np.float32)
         threads = min(most_threads, int(images * plan.microseconds) // MICROSECONDS_A_THREAD)
@@ -34,7 +34,8 @@ class Runner:
             at_once = min(plan.at_once, -(-images // (8 * threads))) if threads > 1 else plan.at_once
             finite = self._run(rows, out, threads, at_once, _NO_ARENA)
         if not finite:
-            raise ValueError(f"the input holds NaN or an infinity, first in row {np.isfinite(rows).all(1).argmin()}")
+            row = first_row + np.isfinite(rows).all(1).argmin()
+            raise ValueError(f"the input holds NaN or an infinity, first in row {row}")
         return out.reshape(images, *self.result.shape)
 
     def _run(self, x: np.ndarray, out: np.ndarray, threads: int, at_once: int, shared: np.ndarray) -> bool:

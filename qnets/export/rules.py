@@ -62,6 +62,8 @@ class Rules:
 
     def __call__(self, x: Any) -> np.ndarray:
         rows = checked_input(self.graph, x).reshape(len(x), len(self.features))
+        if not (self.graph.missing or np.isfinite(rows).all()):
+            raise ValueError("the input holds NaN or an infinity")
         truths: dict[Rule, np.ndarray] = {}
 
         def counted(count: Count) -> np.ndarray:
@@ -106,8 +108,9 @@ class Rules:
         name = _word(self.features[fact.feature])
         if fact.threshold == -np.inf:
             return f"{name} is {'known' if truth else 'missing'}"
-        # The shortest of the two equal forms: "> 0" reads better than ">= 1e-45".
+        # The shortest of the two equal forms: "> 0" reads better than ">= 1.2e-38".
         below = np.nextafter(np.float32(fact.threshold), np.float32(-np.inf))
+        below *= abs(below) >= np.finfo(np.float32).tiny
         forms = [(">=", "<", np.float32(fact.threshold)), (">", "<=", below)]
         holds, fails, number = min(forms, key=lambda form: len(str(form[2])))
         if truth or not self.graph.missing:
@@ -137,9 +140,9 @@ def to_rules(packed: PackedModel, path: StrPath | None = None, *, features: Sequ
     for number, node in enumerate(graph.nodes):
         if node.inputs != (number,):
             raise refusal(node, "rules", "the layers must follow one another, with no branches")
-        if isinstance(node, Threshold) and not rules.scaling:
+        positions = graph.values[number].positions
+        if isinstance(node, Threshold) and not rules.scaling and (positions == 1 or not rules.scores):
             layers += bool(rules.scores)
-            positions = graph.values[number].positions
             rules.scores = _fired(node, rules, f"h{layers}") if rules.scores else _tested(node, positions)
         elif isinstance(node, Dense) and graph.values[number].levels and node.levels and set(node.levels) <= {-1, 0, 1}:
             rules.scores = [_summed(weights, rules.scores) for weights in node.weight_values]

@@ -1,6 +1,7 @@
 """`freeze`: from a trained model to a packed one."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,8 +11,9 @@ from torch import nn
 
 from qnets.engine import PackedModel
 from qnets.freezing.builder import Builder, Signal
-from qnets.freezing.modules import ROWS, Lowering
+from qnets.freezing.modules import Lowering
 from qnets.freezing.stages import FreezeError, affine
+from qnets.freezing.tracing import ROWS
 from qnets.graph import Graph, Node, Reshape, Threshold
 from qnets.layers import plain_torch
 from qnets.layers.inspection import check_finite, check_module, evaluating
@@ -40,9 +42,7 @@ def freeze(model: nn.Module, example: Any, *, classes: Sequence[str] | None = No
             f"the example must be a float or uint8 batch (N, ...), got {example.dtype} {tuple(example.shape)}"
         )
     example = example[torch.arange(ROWS) % len(example)].cpu().float().contiguous()
-    model = (
-        copy.deepcopy(getattr(model, "_orig_mod", model)).cpu().float().requires_grad_(False)
-    )  # _orig_mod: if compiled
+    model = _working_copy(getattr(model, "_orig_mod", model))  # which is there if it was compiled
     check_finite(model)
 
     builder = Builder(example, pixels)
@@ -59,6 +59,22 @@ def freeze(model: nn.Module, example: Any, *, classes: Sequence[str] | None = No
     return PackedModel(
         Graph(builder.values[0].shape, nodes, pixels, missing, tuple(map(str, () if classes is None else classes)))
     )
+
+
+def _working_copy(model: nn.Module) -> nn.Module:
+    """A float32 copy on the CPU, in which a hook may watch but may not change anything."""
+    # deepcopy refuses computed tensors, such as a pruned weight or a feature map that the model kept.
+    kept = [value for module in model.modules() for value in vars(module).values() if isinstance(value, torch.Tensor)]
+    model = copy.deepcopy(model, {id(tensor): tensor.detach().cpu().clone() for tensor in kept})
+    for name, module in model.named_modules():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            hooks.update({key: functools.partial(_only_watching, name, hook) for key, hook in hooks.items()})
+    return model.cpu().float().requires_grad_(False)
+
+
+def _only_watching(name: str, hook: Any, *arguments: Any) -> None:
+    if hook(*arguments) is not None:
+        raise FreezeError(name, "it has a hook that replaces its input or output; remove the hook")
 
 
 def _needed(nodes: list[Node], last: int) -> tuple[Node, ...]:

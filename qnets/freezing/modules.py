@@ -4,19 +4,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from qnets.freezing.builder import Builder, Signal, check_agreement
-from qnets.freezing.operations import LOWERINGS, Call, shifted, weight_fields
+from qnets.freezing.operations import shifted, weight_fields
 from qnets.freezing.stages import FreezeError, Stage, affine, chained
 from qnets.freezing.thresholds import fold
+from qnets.freezing.tracing import Interpreter, child_name, examples_of, signals_in
 from qnets.graph import Conv, Dense, Product, Threshold, Value, Window
 from qnets.layers import FeatureQuantizer, Normalize, QuantConv, QuantDense, ShiftedPReLU
 from qnets.quantizers import Identity, LearnedSign, Quantizer
 from qnets.quantizers.base import along
-
-ROWS = 3  # of the example, on which each node is checked
 
 
 class Lowering:
@@ -27,40 +26,40 @@ class Lowering:
 
     def module(self, module: nn.Module, name: str, *arguments: Any, **options: Any) -> Any:
         """Lowers one call of a module, whose tensors that depend on the input are `Signal`s."""
-        expected = module(*_examples(arguments), **_examples(options))
-        if not _signals((arguments, options)):
+        expected = module(*examples_of(arguments), **examples_of(options))
+        if not signals_in((arguments, options)):
             return expected
         result = self._lower(module, name, arguments, options)
         if isinstance(result, Signal):
             check_agreement(name, result.example, expected, strays=0.01)
         return result
 
-    def _lower(self, module: nn.Module, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def _lower(self, module: Any, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         x = arguments[0] if arguments else None
         if not isinstance(x, Signal):
-            return _Interpreter(self, module, name).run_on(arguments, options)
-        if isinstance(module, Identity | nn.Identity):
+            return Interpreter(self, module, name).run_on(arguments, options)
+        if _runs_as(module, Identity, nn.Identity):
             return x
-        if isinstance(module, QuantDense | QuantConv):
+        if _runs_as(module, QuantDense, QuantConv):
             return self._layer(module, name, x)
         if isinstance(module, Quantizer):
             if not module.levels:
                 raise FreezeError(name, f"{type(module).__name__} does not declare its `levels`")
             by_channel = isinstance(module, LearnedSign) or any(t.numel() > 1 for t in module.state_dict().values())
             return self.builder.then(x, Stage(name, module, levels=_levels(module), by_channel=by_channel))
-        if isinstance(module, _BatchNorm):
+        if _runs_as(module, _BatchNorm, nn.SyncBatchNorm):
             return self.builder.then(x, _batchnorm(module, name))
-        if isinstance(module, Normalize):
+        if _runs_as(module, Normalize):
             return self.builder.then(x, affine(name, module, 1 / module.std, -module.mean / module.std))
-        if isinstance(module, ShiftedPReLU):
+        if _runs_as(module, ShiftedPReLU):
             x = self.module(module.prelu, name, shifted(self.builder, name, x, -module.before))
             return shifted(self.builder, name, x, module.after)
-        if isinstance(module, FeatureQuantizer):
+        if _runs_as(module, FeatureQuantizer):
             return self._features(module, name, x)
-        return _Interpreter(self, module, name).run_on(arguments, options)
+        return Interpreter(self, module, name).run_on(arguments, options)
 
     def _layer(self, layer: QuantDense | QuantConv, name: str, x: Signal) -> Signal:
-        x = self.module(layer.input_quantizer, _child(name, "input_quantizer"), x)
+        x = self.module(layer.input_quantizer, child_name(name, "input_quantizer"), x)
         weight, scale = layer.factored_weight()
         levels = _levels(layer.weight_quantizer)
         if levels and layer.weight_sparsifier:
@@ -80,7 +79,7 @@ class Lowering:
             y = self.builder.then(y, affine(name, lambda sums: sums * along(scale, sums, 1), scale, 0.0))
         y = shifted(self.builder, name, y, layer.bias)
         for part in ("pool", "norm", "activation", "output_quantizer"):
-            y = self.module(getattr(layer, part), _child(name, part), y)
+            y = self.module(getattr(layer, part), child_name(name, part), y)
         return y
 
     def _features(self, module: FeatureQuantizer, name: str, x: Signal) -> Signal:
@@ -111,6 +110,11 @@ class Lowering:
         return self.builder.emit(node, module(x.example))
 
 
+def _runs_as(module: nn.Module, *kinds: type[nn.Module]) -> bool:
+    """Whether it is one of these, with that class's own `forward`. A subclass with another is traced."""
+    return any(isinstance(module, kind) and getattr(module.forward, "__func__", None) is kind.forward for kind in kinds)
+
+
 def _batchnorm(norm: _BatchNorm, name: str) -> Stage:
     if norm.running_var is None:
         raise FreezeError(name, "a batchnorm without running statistics depends on the batch")
@@ -121,103 +125,8 @@ def _batchnorm(norm: _BatchNorm, name: str) -> Stage:
     # torch is asked for both numbers, so that the float form rounds exactly as it does.
     zeros = torch.zeros_like(norm.running_var)
     scale = nn.functional.batch_norm(zeros[None] + 1, zeros, norm.running_var, norm.weight, eps=norm.eps)
-    return affine(name, apply, scale[0], apply(zeros[None])[0])
+    return Stage(name, apply, "affine", (scale[0], apply(zeros[None])[0]), by_channel=True)
 
 
 def _levels(quantizer: Quantizer) -> tuple[float, ...]:
     return tuple(sorted(map(float, quantizer.levels)))
-
-
-def _child(parent: str, name: str) -> str:
-    return f"{parent}.{name}" if parent else name
-
-
-def _examples(arguments: Any) -> Any:
-    """Copies, since some operations work in place."""
-    return fx.node.map_aggregate(arguments, lambda item: item.example.clone() if isinstance(item, Signal) else item)
-
-
-def _signals(arguments: Any) -> list[Signal]:
-    found: list[Any] = []
-    fx.node.map_aggregate(arguments, found.append)
-    return [item for item in found if isinstance(item, Signal)]
-
-
-class _Proxy(fx.Proxy):
-    def __len__(self) -> int:
-        return ROWS  # for x.view(len(x), -1); any other use shows in the check of the module's output
-
-
-class _Tracer(fx.Tracer):
-    """Traces one module's own `forward`: its children are lowered in their turn."""
-
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return True
-
-    def proxy(self, node: fx.Node) -> fx.Proxy:
-        return _Proxy(node, self)
-
-
-class _Interpreter(fx.Interpreter):
-    def __init__(self, lowering: Lowering, module: nn.Module, name: str) -> None:
-        try:
-            graph = _Tracer().trace(module)
-        except Exception as error:  # tracing runs the user's code on stand-ins, which can fail in any way
-            raise FreezeError(name, f"torch.fx cannot trace {type(module).__name__}.forward ({error})") from error
-        super().__init__(module, graph=graph)
-        self.lowering, self.layer, self.extra_traceback = lowering, name, False
-        self.does_arithmetic = False
-
-    def run_on(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        by_name = {
-            node: options[node.name] for node in self.graph.nodes if node.op == "placeholder" and node.name in options
-        }
-        result = self.run(*arguments, initial_env=by_name, enable_io_processing=False)
-        if isinstance(result, Signal) and self.does_arithmetic:
-            # The batch's size has been taken for a constant, so make sure that it did not enter the numbers.
-            twice: Any = fx.node.map_aggregate(
-                (arguments, options), lambda x: torch.cat([x.example] * 2) if isinstance(x, Signal) else x
-            )
-            again = self.module(*twice[0], **twice[1])[:ROWS]
-            if not torch.isclose(again, result.example, 1e-3, 1e-4, equal_nan=True).flatten(1).all(1).any():
-                raise FreezeError(self.layer, "its output depends on the size of the batch")
-        return result
-
-    def run_node(self, node: fx.Node) -> Any:
-        """A tensor with several readers becomes a value at once, so that what is waiting is not computed for each."""
-        result = super().run_node(node)
-        readers = [user for user in node.users if user.target not in ("size", "dim", getattr)]
-        return (
-            self.lowering.builder.settled(result, self.layer)
-            if isinstance(result, Signal) and len(readers) > 1
-            else result
-        )
-
-    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return self.lowering.module(self.fetch_attr(target), _child(self.layer, target), *args, **kwargs)
-
-    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return self._call(target, lambda x, *rest, **options: getattr(x, target)(*rest, **options), args, kwargs)
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return self._call(target.__name__, target, args, kwargs)
-
-    def _call(self, function: str, target: Any, args: Any, kwargs: Any) -> Any:
-        result = target(*_examples(args), **_examples(kwargs))
-        if (
-            not _signals((args, kwargs))
-            or function in ("size", "dim")
-            or (function == "getattr" and not torch.is_tensor(result))
-        ):
-            return result
-        function = function.strip("_")
-        if function not in LOWERINGS or not isinstance(result, Tensor):
-            raise FreezeError(self.layer, f"{type(self.module).__name__} uses {function}, which has no frozen form")
-        self.does_arithmetic |= LOWERINGS[function] is LOWERINGS["add"] and any(
-            isinstance(n, int | float) for n in args
-        )
-        call = Call(self.lowering.builder, self.layer, function, result, lambda x: target(x, *args[1:], **kwargs))
-        try:
-            return LOWERINGS[function](call, *args, **kwargs)
-        except TypeError as error:
-            raise FreezeError(self.layer, f"{function} has arguments that are not supported ({error})") from error

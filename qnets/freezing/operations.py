@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -210,7 +210,9 @@ def _linear(call: Call, x: Signal, weight: Tensor, bias: Tensor | None = None) -
     sums = call.builder.product(
         x, Dense(name=call.name, **weight_fields(call.name, weight)), functional.linear(x.example, weight)
     )
-    return shifted(call.builder, call.name, sums, bias)
+    return replace(
+        shifted(call.builder, call.name, sums, bias), example=call.result
+    )  # torch's fused bias rounds its own way
 
 
 @lowers("conv1d conv2d conv3d")
@@ -223,7 +225,7 @@ def _convolution(
         padding = np.multiply(dilation, np.subtract(weight.shape[2:], 1)) // 2 if padding == "same" else 0
     window = _reaching(_window(x, weight.shape[2:], stride, padding, dilation), x, sums)
     node = Conv(name=call.name, window=window, groups=groups, **weight_fields(call.name, weight))
-    return shifted(call.builder, call.name, call.builder.product(x, node, sums), bias)
+    return replace(shifted(call.builder, call.name, call.builder.product(x, node, sums), bias), example=call.result)
 
 
 def weight_fields(name: str, weight: Any, levels: tuple[float, ...] = ()) -> dict[str, Any]:

@@ -43,6 +43,8 @@ def fold(stages: tuple[Stage, ...], source: int, x: Value, example: Tensor, prob
         stepped = (evaluate(function, _numbers(middle, whole), x) > midpoints) != falling
         low, high = low.where(stepped, middle), middle.where(stepped, high)
     thresholds = _numbers(high, whole).masked_fill(high <= -limit, -torch.inf).masked_fill(high > limit, torch.inf)
+    # "Above zero" must not rest on a subnormal number, which -ffast-math and some hardware read as zero.
+    thresholds = thresholds.where(thresholds <= 0, thresholds.clamp(min=torch.finfo().tiny))
     node = Threshold(name=name, inputs=(source,), thresholds=thresholds.numpy(), falling=falling.numpy(), levels=levels)
 
     reach = float(x.bound if x.bound is not None else 2 * example.nan_to_num().abs().max() + 4)

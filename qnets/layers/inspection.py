@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,17 +17,31 @@ def device_of(model: Any) -> torch.device:
 
 @contextmanager
 def evaluating(model: Any) -> Iterator[None]:
-    """Evaluation mode, with no gradients and no autocast (which rounds integer sums). Each module's mode comes back."""
+    """Evaluation mode in full float32, with no gradients. Each module's mode comes back afterwards.
+
+    Autocast would round integer sums, and cuDNN's TF32 the inputs of a sign.
+    """
     modes = {module: module.training for module in model.modules()} if isinstance(model, nn.Module) else {}
     kind = device_of(model).type
-    try:
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        if torch.amp.is_autocast_available(kind):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        if kind == "cuda":
+            convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+            stack.callback(setattr, convolutions, "fp32_precision", convolutions.fp32_precision)
+            convolutions.fp32_precision = "ieee"
+        for module, training in modes.items():
+            stack.callback(setattr, module, "training", training)
         if modes:
             model.eval()
-        with torch.no_grad(), torch.autocast(kind if torch.amp.is_autocast_available(kind) else "cpu", enabled=False):
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
+        yield
+
+
+def as_input(values: Any) -> torch.Tensor:
+    """Values as a tensor. NumPy's default, float64, becomes the float32 that models have by default."""
+    tensor = torch.as_tensor(values)
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
 def check_finite(model: nn.Module) -> None:

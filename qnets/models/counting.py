@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 
 from qnets.layers import FeatureQuantizer, QuantLayer
-from qnets.layers.inspection import check_module, device_of, evaluating
+from qnets.layers.inspection import as_input, check_module, device_of, evaluating
 from qnets.quantizers import Quantizer
 
 
@@ -122,7 +122,7 @@ def summary(model: nn.Module, example: Any) -> Summary:
                 if module not in rows:
                     rows[module] = _row(f"{name} {type(module).__name__}".strip(), module, counted)
                     hooks += [module.register_forward_pre_hook(note_input), module.register_forward_hook(note_output)]
-            model(torch.as_tensor(example)[:1].to(device_of(model)))
+            model(as_input(example)[:1].to(device_of(model)))
     finally:
         for hook in hooks:
             hook.remove()

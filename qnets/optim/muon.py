@@ -30,7 +30,7 @@ class Muon(WeightwiseOptimizer):
             {"params": [parameter for parameter in trained if parameter.ndim < 2], "lr": 2 * lr},
         ]
         kernels = [parameter for parameter in trained if parameter.ndim > 2]
-        return Combined(cls(kernels, lr, weight_decay=weight_decay), torch.optim.Adam(rest, fused=True))
+        return Combined(cls([{"params": kernels}], lr, weight_decay=weight_decay), torch.optim.Adam(rest, fused=True))
 
     def update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
         ahead = gradient.lerp(state["momentum"].lerp_(gradient, 1 - group["momentum"]), group["momentum"])

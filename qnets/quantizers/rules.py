@@ -39,8 +39,8 @@ class Binarize(Quantizer):
 
     levels = (-1.0, 1.0)
 
-    def __init__(self, threshold: float = 0.0) -> None:
-        super().__init__()
+    def __init__(self, threshold: float = 0.0, estimator: Estimator | float | None = None) -> None:
+        super().__init__(estimator)
         if not (isinstance(threshold, int | float) and math.isfinite(threshold)):
             raise ValueError(f"Binarize's threshold must be a finite number, got {threshold!r}")
         self.threshold = threshold
@@ -48,11 +48,14 @@ class Binarize(Quantizer):
     def quantize(self, x: Tensor) -> Tensor:
         return x.clone().gt_(self.threshold).mul_(2).sub_(1)
 
-    def _steps(self) -> Steps:
-        return Steps(self.threshold, self.threshold, -1, -1, 1)
+    def slope(self, x: Tensor) -> Tensor:
+        return self.estimator.slope(x - self.threshold)
+
+    def _steps(self) -> Steps | None:
+        return None if self.threshold else Steps(0, 0, -1, -1, 1)  # the kernel's gradient is centred on zero
 
     def extra_repr(self) -> str:
-        return f"threshold={self.threshold}"
+        return f"threshold={self.threshold}, {super().extra_repr()}"
 
 
 class Ternary(Quantizer):

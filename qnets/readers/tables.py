@@ -11,7 +11,7 @@ from qnets.files import StrPath
 
 @dataclass(frozen=True)
 class Table:
-    """A file's columns by lower-case name. Empty cells are masked, and empty rows are gone."""
+    """A file's columns by lower-case name. Empty cells are masked."""
 
     path: StrPath
     columns: dict[str, np.ma.MaskedArray]
@@ -35,7 +35,7 @@ class Table:
         return values
 
 
-def read_table(path: StrPath) -> Table:
+def read_table(path: StrPath, keep_empty_rows: bool = False) -> Table:
     """Reads a UTF-8 CSV file. DuckDB works out the delimiter, the quoting, and any title rows above the header."""
     import duckdb
 
@@ -50,7 +50,7 @@ def read_table(path: StrPath) -> Table:
         raise ValueError(f"cannot read {path} as CSV: {' '.join(str(error).split())[:300]}") from error
     names, columns = list(read), [np.ma.asarray(column) for column in read.values()]
     empty = np.array([np.ma.getmaskarray(column) for column in columns])
-    filled = ~empty.all(0)
+    filled = ~empty.all(0) | keep_empty_rows
     if filled.any() and all(column.dtype == object for column in columns):
         # A spreadsheet pads its title to the table's width, and it passes for the header: the true one is further down.
         header = np.argmin(empty.sum(0))

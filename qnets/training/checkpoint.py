@@ -1,6 +1,7 @@
 """A run's state at the end of an epoch, as a file that `torch.load(weights_only=True)` opens."""
 
 import zipfile
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,27 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from qnets.files import StrPath, replacing
-from qnets.quantizers import Quantizer
+from qnets.quantizers import Estimator, Quantizer
 from qnets.training.history import History
+from qnets.training.ranks import Ranks
 
 VERSION = 1
 # Settings that make two modules different though their tensors have the same shapes.
-SETTINGS = ("threshold", "bits", "ratio", "stride", "padding", "dilation", "groups", "pad_value")
+SETTINGS = (
+    "threshold",
+    "bits",
+    "ratio",
+    "kernel_size",
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "pad_value",
+    "weight_lims",
+    "p",
+    "estimator",
+    "function",
+)
 
 
 @dataclass
@@ -30,6 +46,16 @@ class RunState:
     seed: int
     history: History
     stopped: bool = False
+
+    def follow(self, callback: Callable[[History], Any], ranks: Ranks) -> None:
+        """Calls back on the first rank, and gives all ranks its answer and its changes to rates and estimators."""
+        # Only True stops the run, NumPy's or torch's too, and not a count that something like `write` returned.
+        stopped = ranks.rank == 0 and callback(self.history) in (True,)
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.stopped, rates, estimators = ranks.first((stopped, rates, list(map(_numbers, self._estimators()))))
+        self._set_estimators(estimators)
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
 
     def save(self, path: StrPath) -> None:
         state = {
@@ -53,8 +79,7 @@ class RunState:
             if state["identity"][name] != ours:
                 raise ValueError(f"{path} is the checkpoint of another {name}; give this run a new path")
         self.model.load_state_dict(state["model"])
-        for estimator, numbers in zip(self._estimators(), state["estimators"], strict=True):
-            vars(estimator).update(numbers)
+        self._set_estimators(state["estimators"])
         self.optimizer.load_state_dict(state["optimizer"])
         if self.scheduler:
             self.scheduler.load_state_dict(state["scheduler"])
@@ -63,9 +88,13 @@ class RunState:
     def _estimators(self) -> list[Any]:
         return [module.estimator for module in self.model.modules() if isinstance(module, Quantizer)]
 
+    def _set_estimators(self, fields: list[dict[str, float]]) -> None:
+        for estimator, numbers in zip(self._estimators(), fields, strict=True):
+            vars(estimator).update(numbers)
+
     def _identity(self) -> dict[str, Any]:
         modules = [
-            (name, type(module).__name__, [str(vars(module).get(setting)) for setting in SETTINGS])
+            (name, type(module).__name__, [_described(vars(module).get(setting)) for setting in SETTINGS])
             for name, module in self.model.named_modules()
         ]
         shapes = [(name, list(getattr(value, "shape", ()))) for name, value in self.model.state_dict().items()]
@@ -77,9 +106,18 @@ class RunState:
         }
 
 
+def _described(setting: Any) -> str:
+    """A function by its name, and an estimator by its kind, since its numbers may change within a run."""
+    return (
+        type(setting).__name__
+        if isinstance(setting, Estimator)
+        else getattr(setting, "__name__", None) or str(setting).partition(" at 0x")[0]
+    )
+
+
 def _numbers(estimator: Any) -> dict[str, float]:
     """The fields that a callback may have changed between epochs."""
-    return {name: float(value) for name, value in vars(estimator).items() if isinstance(value, int | float)}
+    return {name: _without_numpy(value) for name, value in vars(estimator).items() if isinstance(value, int | float)}
 
 
 def _without_numpy(state: Any) -> Any:

@@ -17,8 +17,9 @@ from qnets.layers.inspection import evaluating
 def choose_device(device: torch.device | str = "auto") -> torch.device:
     """For "auto": this process's CUDA device, else MPS, else the CPU."""
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    if device == "cuda":
+        mps = torch.backends.mps.is_available() and int(os.environ.get("WORLD_SIZE", 1)) == 1  # gloo cannot share it
+        device = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    if str(device) == "cuda":
         if not torch.cuda.is_available():
             raise ValueError('torch finds no CUDA device here; use device="auto" or device="cpu"')
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
@@ -63,7 +64,7 @@ def reusing_memory() -> Iterator[None]:
 
 def best_layout(model: Any, x: Tensor) -> Callable[[Tensor], Tensor]:
     """A function that puts batches like `x` in the memory order in which this model is fastest."""
-    if x.ndim != 4 or not has_convolutions(model):
+    if x.ndim != 4 or x.is_mps or not has_convolutions(model):  # MPS has had faults with channels-last
         return _unchanged
     try:
         with evaluating(model):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from qnets.data import Batches
+from qnets.layers.inspection import as_input
 from qnets.training.devices import send
 
 Batch = tuple[Tensor, Tensor]
@@ -21,15 +22,13 @@ def batches(data: Data, device: torch.device) -> Iterator[Batch]:
                 f"expected an iterable of (x, y) batches, but it gave a {type(batch).__name__}; "
                 "for whole arrays use qnets.data.Batches(x, y)"
             )
-        x, y = map(torch.as_tensor, batch)
+        x, y = map(as_input, batch)
         if not x.ndim or not y.ndim or len(x) != len(y):
             raise ValueError(
                 f"expected a batch with one label for each row, got shapes {tuple(x.shape)} and {tuple(y.shape)}; "
                 "a Dataset needs a DataLoader around it"
             )
         if len(x):
-            # NumPy's default is float64, which few models want.
-            x, y = (part.float() if part.dtype == torch.float64 else part for part in (x, y))
             yield send(x, device), send(y[:, 0] if y.shape[1:] == (1,) else y, device)
 
 

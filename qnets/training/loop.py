@@ -1,6 +1,7 @@
 """`train_model`: epochs, with what comes before, between and after them."""
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -81,8 +82,9 @@ def train_model(
     model.to(device)
     train, test = resident(train, device), resident(whole(test), device)
     teacher = Teacher(teacher) if isinstance(teacher, nn.Module) else teacher
-    if teacher:
-        teacher.model.to(device)
+    for helper in (loss, teacher and teacher.model):
+        if isinstance(helper, nn.Module):
+            helper.to(device)
     smoothed = smoothed_cross_entropy if optimizer is None and loss is cross_entropy else loss
     settle = optimizer is None if settle is None else settle
     bfloat16 = has_fast_bfloat16(device) and has_convolutions(model) if bfloat16 is None else bfloat16
@@ -104,7 +106,8 @@ def train_model(
     stepper = Stepper(
         model, ranks.wrap(model), optimizer, scheduler if by_batch else None, smoothed, teacher, device, bfloat16, ranks
     )
-    quiet = None if progress and ranks.rank == 0 else True  # None: unless on a terminal
+    # None shows the bar on a terminal only, which a notebook is not.
+    quiet = (False if "ipykernel" in sys.modules else None) if progress and ranks.rank == 0 else True
     bar = tqdm(total=epochs * steps, initial=history.epochs * steps, unit="batch", disable=quiet)
     try:
         with reusing_memory(), bar:
@@ -119,8 +122,11 @@ def train_model(
                 bar.set_description(_headline(history, epochs))
                 if epoch and scheduler and not by_batch:
                     scheduler.step(*history.losses[-1:] if isinstance(scheduler, ReduceLROnPlateau) else ())
-                if epoch and callback:  # only True stops it, NumPy's or torch's too, and not a count from `write`
-                    run.stopped = ranks.first(ranks.rank == 0 and callback(history) in (True,))
+                if epoch and callback:
+                    run.follow(callback, ranks)
+                if run.stopped and settle and epoch < epochs:
+                    settle_batchnorms(model, Sample(whole(train), SETTLING_ROWS))
+                    recorder.end(history, again=True)
                 if checkpoint and ranks.rank == 0:
                     run.save(checkpoint)
     except KeyboardInterrupt:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from qnets.layers.inspection import device_of, evaluating
+from qnets.layers.inspection import as_input, device_of, evaluating
 from qnets.training.devices import best_layout, send
 from qnets.training.feeding import Data, batches
 from qnets.training.meter import Loss, Meter
@@ -26,7 +26,7 @@ def predict(model: Any, x: Any, *, batch_size: int = 256) -> Tensor:
     """The predicted class (N,) of each row of `x`, on the CPU. The model runs as in `accuracy`."""
     device = device_of(model)
     with evaluating(model):
-        return torch.cat([model(send(part, device)).argmax(1).cpu() for part in torch.as_tensor(x).split(batch_size)])
+        return torch.cat([model(send(part, device)).argmax(1).cpu() for part in as_input(x).split(batch_size)])
 
 
 def evaluate(model: Any, data: Data, loss: Loss, place: str, ranks: Ranks = ALONE) -> tuple[float, float, int]:

@@ -65,4 +65,8 @@ def whole(data: Any) -> Any:
     """All of the rows, once each. A DistributedSampler repeats some to even the shares, which would skew metrics."""
     if not shards_itself(data):
         return data
-    return DataLoader(data.dataset, data.batch_size, num_workers=data.num_workers, collate_fn=data.collate_fn)
+    # Mixed, since batchnorms settle on these batches and a data set is often sorted by class.
+    order = torch.randperm(len(data.dataset), generator=torch.Generator().manual_seed(0)).tolist()
+    return DataLoader(
+        data.dataset, data.batch_size, sampler=order, num_workers=data.num_workers, collate_fn=data.collate_fn
+    )

@@ -28,8 +28,11 @@ class Recorder:
     def begin(self) -> None:
         self.started, self.weights_before = time.perf_counter(), self._quantized_weights()
 
-    def end(self, history: History) -> None:
-        """Measures first and appends last, so that Ctrl-C leaves lists of one length."""
+    def end(self, history: History, again: bool = False) -> None:
+        """Measures first and appends last, so that Ctrl-C leaves lists of one length.
+
+        With `again`, this replaces the epoch's earlier entry.
+        """
         self.ranks.align_buffers(self.model)
         check_finite(self.model)
         train_loss, train_acc, rows = evaluate(self.model, self.train, self.loss, "the training data", self.ranks)
@@ -37,6 +40,9 @@ class Recorder:
         changed = {name: now != self.weights_before[name] for name, now in self._quantized_weights().items()}
         flips = {name: float(mask.float().mean()) for name, mask in changed.items()}
 
+        for values in [*vars(history).values(), *history.flips.values()] if again else ():
+            if isinstance(values, list):
+                del values[-1:]
         history.train_rows = rows if self.train.capped else None
         history.losses.append(train_loss)
         history.train_acc.append(train_acc)

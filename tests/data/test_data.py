@@ -134,6 +134,13 @@ def test_image_folder_faults_are_named(folder):
         data.image_folder(folder)
 
 
+def test_splits_by_other_names_are_not_taken_for_classes(folder):
+    (folder / "test/ant").mkdir()
+    (folder / "train").rename(folder / "Training")
+    with pytest.raises(ValueError, match="look like splits"):
+        data.image_folder(folder)
+
+
 def kaggle_text(digits):
     rows = torch.cat([digits[1].y[:4, None], digits[1].x[:4].flatten(1)], 1).tolist()
     return "".join(",".join(map(str, row)) + "\n" for row in [["label", *(f"pixel{n}" for n in range(784))], *rows])

@@ -90,14 +90,16 @@ def test_calls_from_a_forked_worker(packed, x):
     assert child.exitcode == 0
 
 
-def test_working_memory_does_not_grow_with_the_batch(packed, x):
-    large = np.tile(x, (40, 1, 1, 1))
+@pytest.mark.parametrize(("dtype", "allowed"), [(np.float32, 0), (np.float16, 2**24)])
+def test_working_memory_does_not_grow_with_the_batch(packed, x, dtype, allowed):
+    large = np.tile(x.astype(dtype), (100, 1, 1, 1))
     packed(x)
     tracemalloc.start()
     out = packed(large)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak - out.nbytes < 2**20 * packed.threads
+    assert peak - out.nbytes < allowed + 2**20 * packed.threads
+    assert np.array_equal(out[-len(x) :], out[: len(x)])
 
 
 def test_predicting_never_imports_torch(packed, tmp_path):

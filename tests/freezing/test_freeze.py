@@ -6,6 +6,7 @@ import pytest
 import torch
 from random_networks import float_network
 from torch import nn
+from torch.nn.utils import prune
 
 import qnets
 from qnets import FreezeError, QuantConv, QuantDense, Quantizer, Sign, freeze
@@ -138,14 +139,14 @@ class Band(Sign):
         return super().quantize(1 - x.abs())
 
 
-class Doubling(QuantDense):
+class Clamping(QuantDense):
     def forward(self, x):
-        return 2 * super().forward(x)
+        return super().forward(x).clamp(-99, 99)
 
 
 def hooked():
     layer = nn.Linear(8, 8)
-    layer.register_forward_hook(lambda module, x, y: y + 1)
+    layer.register_forward_hook(lambda module, x, y: y.clamp(-99, 99))
     return layer
 
 
@@ -157,7 +158,7 @@ def hooked():
         nn.ELU,
         Band,
         qnets.AdaptiveTernary,
-        lambda: Doubling(8, 8),
+        lambda: Clamping(8, 8),
         hooked,
         lambda: Lambda(lambda x: x if x.sum() > 0 else -x),
         lambda: Lambda(lambda x: x * x),
@@ -172,6 +173,24 @@ def test_what_cannot_be_lowered_names_its_layer(make):
     model = nn.Sequential(OrderedDict(first=nn.Linear(8, 8), odd=make()))
     with pytest.raises(FreezeError, match="layer 'odd'"):
         freeze(model, torch.randn(4, 8))
+
+
+def test_pruned_watched_and_one_channel_layers_freeze():
+    model = nn.Sequential(nn.BatchNorm2d(1), nn.Flatten(), Sign(), nn.Linear(16, 3)).eval()
+    prune.l1_unstructured(model[3], "weight", 0.5)
+    model[2].register_forward_hook(lambda *_: None)
+    x = torch.randn(5, 1, 4, 4)
+    torch.testing.assert_close(freeze(model, x)(x), model(x))
+
+
+def test_zero_stays_below_zeros_threshold_when_subnormals_are_flushed():
+    x = torch.zeros(1, 4)
+    packed = freeze(qnets.Binarize(), x)
+    torch.set_flush_denormal(True)
+    try:
+        assert (packed(x) == -1).all()
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def test_non_finite_statistics_are_named(tiny):

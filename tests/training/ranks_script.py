@@ -31,6 +31,9 @@ found = {"losses": history.losses, "rows": sum(rows), "callbacks": len(callbacks
 model = nn.Sequential(qnets.QuantDense(8, 16), qnets.QuantDense(16, 3, output_quantizer=None))
 pairs = TensorDataset(x, y)
 loader = DataLoader(pairs, 8, sampler=None if name == "alone" else DistributedSampler(pairs))
-history = qnets.train_model(model, loader, loader, epochs=2, device="cpu")
+sgd = torch.optim.SGD(model.parameters(), 0.5)
+halve = {"callback": lambda _: sgd.param_groups[0].update(lr=sgd.param_groups[0]["lr"] / 2)}
+history = qnets.train_model(model, loader, loader, epochs=2, optimizer=sgd, device="cpu", **halve)
+found["rate"] = sgd.param_groups[0]["lr"]
 found |= {"reported": history.test_acc[-1], "measured": qnets.accuracy(model, data)}
 Path(f"{name}.json").write_text(json.dumps(found))

@@ -82,7 +82,7 @@ def test_a_failed_save_leaves_the_last_checkpoint(tiny, blobs, tmp_path, monkeyp
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [saved]
 
 
-@pytest.mark.parametrize("fault", ["truncated", "one bit", "foreign", "shape", "threshold", "optimizer"])
+@pytest.mark.parametrize("fault", ["truncated", "one bit", "foreign", "shape", "threshold", "estimator", "optimizer"])
 def test_a_wrong_checkpoint_is_refused_and_left_alone(fault, tiny, blobs, tmp_path):
     path, options = tmp_path / "run.pt", {}
     qnets.train_model(trained := copy.deepcopy(tiny), blobs, epochs=1, checkpoint=path, device="cpu")
@@ -99,6 +99,8 @@ def test_a_wrong_checkpoint_is_refused_and_left_alone(fault, tiny, blobs, tmp_pa
             tiny[1] = QuantDense(16, 4, output_quantizer=None)
         case "threshold":
             tiny[0].weight_quantizer = Ternary(0.2)
+        case "estimator":
+            tiny[0].output_quantizer = Sign(qnets.SwishSTE())
         case "optimizer":
             options = {"optimizer": torch.optim.Adam}
     before, weights = path.read_bytes(), copy.deepcopy(tiny.state_dict())
@@ -137,5 +139,6 @@ def test_two_ranks_train_as_one_process_does(tmp_path):
     assert first["losses"] == second["losses"] == pytest.approx(alone["losses"], rel=1e-4)
     assert first["rows"] + second["rows"] == alone["rows"]
     assert (first["callbacks"], second["callbacks"]) == (2, 0)
+    assert first["rate"] == second["rate"] == 0.125
     for rank in (first, second):
         assert rank["reported"] == rank["measured"] == first["measured"]

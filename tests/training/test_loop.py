@@ -71,6 +71,20 @@ def test_the_recipe_ends_with_the_models_own_statistics(tiny, blobs):
     torch.testing.assert_close(tiny[0].norm.running_mean, sums.mean(0))
 
 
+@pytest.mark.parametrize("stop_early", [False, True])
+def test_statistics_settle_on_mixed_batches_of_sorted_data(tiny, blobs, stop_early):
+    x, y = joined(blobs)
+    data = Batches(x[y.argsort()], y.sort().values, 32, shuffle=True)
+    history = train_model(tiny, data, data, epochs=3, callback=lambda so_far: stop_early)
+    torch.testing.assert_close(tiny[0].norm.running_var, (x @ tiny[0].quantized_weight().T).var(0), rtol=0.1, atol=0)
+    assert (history.epochs, history.test_acc[-1]) == (1 if stop_early else 3, accuracy(tiny, data))
+
+
+def test_numpys_doubles_are_taken(tiny, blobs):
+    x = blobs[0][0]
+    assert torch.equal(qnets.predict(tiny, x.double().numpy()), qnets.predict(tiny, x))
+
+
 def test_ctrl_c_keeps_the_model_and_the_history(tiny, blobs):
     calls, start = iter(range(99)), tiny[0].weight.detach().clone()
 
