@@ -67,12 +67,14 @@ def _run_steps(counter: int, flag: int, steps: Array, images: int, x: int, out: 
         source = x if index == 0 else arena + step.source
         target = out if index == len(steps) - 1 else arena + step.target
         rows = images * step.positions
-        while (first := (task - earlier) * step.chunk) < rows:
+        chunks = -(-rows // step.chunk)
+        while task < earlier + chunks:
+            first = (task - earlier) * step.chunk
             wait_for(counter, earlier)
             if not _run_step(step, source, arena + step.other, target, first, min(step.chunk, rows - first), scratch):
                 ints_at(flag)[0] = 1
             task = complete(counter)
-        earlier += -(-rows // step.chunk)
+        earlier += chunks
     wait_for(counter, earlier)
 
 

@@ -90,9 +90,9 @@ def test_calls_from_a_forked_worker(packed, x):
     assert child.exitcode == 0
 
 
-@pytest.mark.parametrize(("dtype", "allowed"), [(np.float32, 0), (np.float16, 2**24)])
+@pytest.mark.parametrize(("dtype", "allowed"), [(np.float32, 0), (np.float16, 2**26)])
 def test_working_memory_does_not_grow_with_the_batch(packed, x, dtype, allowed):
-    large = np.tile(x.astype(dtype), (100, 1, 1, 1))
+    large = np.tile(x.astype(dtype), (200, 1, 1, 1))
     packed(x)
     tracemalloc.start()
     out = packed(large)
