@@ -61,7 +61,7 @@ if args.network in ("small", "resnet"):
     train, steps = train.augmented(flip=True, shift=2), args.epochs * len(train)
     recipe |= {
         "optimizer": functools.partial(optim.Muon.with_adam, weight_decay=min(1, 2200 / max(1, steps))),
-        "scheduler": functools.partial(optim.default_schedule, steps=steps),
+        "scheduler": functools.partial(optim.default_schedule, steps=steps, power=1),
         "loss": optim.smoothed_cross_entropy,
         "settle": True,
     }

@@ -108,12 +108,10 @@ def compare(
         options["seed"] = int(torch.randint(2**31, ()))
     histories: dict[str, History] = {}
     for number, (name, model) in enumerate(models.items()):
-        own = (
-            {"checkpoint": Path(path).with_stem(f"{Path(path).stem}-{number}")}
-            if (path := options.get("checkpoint"))
-            else {}
-        )
-        history = train_model(model, train, test, epochs=epochs, **options | own)
+        own = dict(options)
+        if path := options.get("checkpoint"):
+            own["checkpoint"] = Path(path).with_stem(f"{Path(path).stem}-{number}")
+        history = train_model(model, train, test, epochs=epochs, **own)
         if history.times:
             histories[name] = history
         if history.interrupted:

@@ -151,8 +151,8 @@ class Plan:
             case Pool(kind="max"):
                 self._pool(number, Kind.MAX_POOL, self.floats(node.inputs[0]), node.window, -np.inf, divisor=1)
             case Pool():
-                taps = math.prod(node.window.kernel)
-                self._pool(number, Kind.WEIGHTED_POOL, self.floats(node.inputs[0]), node.window, 0, divisor=taps)
+                count = math.prod(node.window.kernel)
+                self._pool(number, Kind.WEIGHTED_POOL, self.floats(node.inputs[0]), node.window, 0, divisor=count)
             case Join(kind="concat"):
                 self._floats[number], written = _floats_for(y), 0
                 for index in node.inputs:
@@ -249,7 +249,8 @@ def _bits_for(value: Value, channels: int) -> Buffer:
     return Buffer(value.positions, (len(value.levels) - 1) * bit_bytes(channels))
 
 
-def _rows_of(value: Value) -> dict[str, int]:
+def _rows_of(value: Value) -> dict[str, Any]:
+    """Reads floats as this value's rows, whichever shape they were written in."""
     return {"source_stride": 4 * value.channels}
 
 

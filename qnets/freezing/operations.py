@@ -130,11 +130,12 @@ def _arithmetic(call: Call, first: Any, second: Any) -> Signal:
     if call.function in ("div", "truediv"):
         call.require(x is first, "dividing by a computed tensor is not supported")
     numbers = constant.flatten()
-    scale, shift = {
+    forms: dict[str, tuple[Tensor | float, Tensor | float]] = {
         "add": (1.0, numbers),
         "sub": (1.0, -numbers) if x is first else (-1.0, numbers),
         "mul": (numbers, 0.0),
-    }.get(call.function, (1 / numbers, 0.0))
+    }
+    scale, shift = forms.get(call.function, (1 / numbers, 0.0))
     operation = getattr(torch, call.function.removeprefix("true"))
 
     def apply(y: Tensor) -> Tensor:  # not `call.apply`, whose constant may have the rank of a later reshape

@@ -62,7 +62,7 @@ def _windows(x: np.ndarray, window: Window, fill: float) -> np.ndarray:
     padded = np.pad(x, [(0, 0), (0, 0), *window.margins], constant_values=fill)
     spans = [gap * (k - 1) + 1 for k, gap in zip(window.kernel, window.dilation, strict=True)]
     views = sliding_window_view(padded, tuple(spans), tuple(range(2, x.ndim)))
-    return views[(..., *(slice(None, None, step) for step in window.stride + window.dilation))]
+    return views[tuple(slice(None, None, step) for step in (1, 1, *window.stride, *window.dilation))]
 
 
 def _activate(kind: str, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:

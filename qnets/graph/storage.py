@@ -96,7 +96,7 @@ def _describe(node: Node, prefix: str, tensors: dict[str, np.ndarray]) -> dict[s
 def _rebuild(entry: dict[str, Any], prefix: str, tensors: dict[str, np.ndarray]) -> Node:
     kind = NODES[entry.pop("node")]
     for name, shape in entry.pop("arrays").items():
-        array = tensors[f"{prefix}.{name}"]
+        array: Any = tensors[f"{prefix}.{name}"]
         require(
             len(shape) <= 5 and all(type(n) is int and 0 <= n <= MAX_TOTAL for n in shape), f"{name} has no valid shape"
         )

@@ -51,7 +51,8 @@ def product_fields(kind: Kind, window: np.ndarray, tap_bytes: int, weights: np.n
 def border_fields(window: np.ndarray, base: np.ndarray, padded_tap: np.ndarray) -> dict[str, Any]:
     """Fields that start each sum at base[channel], plus padded_tap[tap, channel] for each tap in the padding."""
     padded = window.reshape(-1, window.shape[-1]) < 0
-    offsets, borders = base[None], np.zeros(len(padded), np.int32)
+    offsets = base[None]
+    borders: np.ndarray = np.zeros(len(padded), np.int64)
     if padded.any():
         keys = np.packbits(padded, axis=1)
         _, first, borders = np.unique(keys.view(f"V{keys.shape[1]}").ravel(), return_index=True, return_inverse=True)

@@ -12,6 +12,7 @@ import os
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -120,7 +121,7 @@ def linger(progress: np.ndarray, bell: np.ndarray, helping: bool) -> None:
 
 
 @routine
-def address(array: np.ndarray) -> int:
+def address(array: np.ndarray) -> Any:
     return np.int64(array.ctypes.data)
 
 

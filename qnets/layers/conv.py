@@ -1,6 +1,7 @@
 """The convolutional layer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -122,7 +123,7 @@ class QuantConv(QuantLayer):
         return f"{self.in_channels}, {self.out_channels}, {options}, {super().extra_repr()}"
 
 
-def _per_axis(name: str, size: Size | str, dims: int, least: int = 1) -> tuple[int, ...]:
+def _per_axis(name: str, size: Any, dims: int, least: int = 1) -> tuple[int, ...]:
     sizes = tuple(size) if isinstance(size, Sequence) else (size,) * dims
     if len(sizes) != dims or not all(hasattr(n, "__index__") and int(n) >= least for n in sizes):
         words = ', "same" or "valid"' if name == "padding" else ""

@@ -1,7 +1,7 @@
 """The way into the layers' fast path. It is apart from the path itself so that Numba loads only when needed."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -46,10 +46,10 @@ def fast_product(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None
 
 def _begins_with_signs(tensor: Tensor) -> bool:
     """A glance that spares float layers the cost of an attempt."""
-    return set(tensor.detach()[(0, slice(16), *[0] * (tensor.ndim - 2))].tolist()) <= {-1, 0, 1}
+    return set(tensor.detach().as_strided([min(16, tensor.shape[1])], [tensor.stride(1)]).tolist()) <= {-1, 0, 1}
 
 
-def fusable_pool(pool: nn.Module, dims: int) -> tuple[int, ...] | None:
+def fusable_pool(pool: Any, dims: int) -> tuple[int, ...] | None:
     """The size of a stock max-pool whose windows tile its input, if it is small enough for the kernel."""
     if type(pool) not in (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d) or pool.ceil_mode or pool.return_indices:
         return None

@@ -18,7 +18,8 @@ class FeatureQuantizer(nn.Module):
         data: Rows (N, features) whose quantiles start the thresholds, and whose standard deviations are the
             spread. Without it they start evenly spaced in (−1, 1), with spread 1.
         missing_indicator: Adds one more output to each feature's k, which is +1 where it is missing, else −1.
-        estimator: The sign's gradient.
+        estimator: The sign's gradient. The default, `STE(2.5 / k)`, is about as wide as the gaps between thresholds,
+            so that each moves on its own.
     """
 
     spread: Tensor
@@ -37,7 +38,7 @@ class FeatureQuantizer(nn.Module):
         check_sizes(features=features, k=k)
         self.features, self.k, self.missing_indicator = features, k, missing_indicator
         self.out_features = features * (k + missing_indicator)
-        self.sign = Sign(estimator)
+        self.sign = Sign(2.5 / k if estimator is None else estimator)
         shares = torch.linspace(0, 1, k + 2)[1:-1]
         thresholds, spread = (2 * shares - 1).repeat(features, 1), torch.ones(features)
         if data is not None:

@@ -48,7 +48,7 @@ def _stack(quantized: bool, convolutions: list[tuple[int, int, int, int | None]]
         *(QuantConv(a, b, 3, padding=padding, pool=pool, **options(b, 2)) for a, b, padding, pool in convolutions),
         nn.Flatten(),
         *(QuantDense(a, b, **options(b, 0)) for a, b in pairwise(widths[:-1])),
-        QuantDense(*widths[-2:], **options(widths[-1], 0, last=True)),
+        QuantDense(widths[-2], widths[-1], **options(widths[-1], 0, last=True)),
     )
 
 

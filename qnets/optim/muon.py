@@ -1,5 +1,6 @@
 """Muon for convolutions. torch's own takes only matrices, and works in bfloat16, which is slow on most CPUs."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -48,12 +49,12 @@ def orthogonalize(matrix: Tensor) -> Tensor:
     gram = matrix @ matrix.T
     gram /= gram.norm() + 1e-30
     gram.diagonal().add_(1e-6)  # rounding could make it indefinite, and the steps would then diverge
-    whitening = None
-    for remaining in reversed(range(4)):
+    factors: list[Tensor] = []
+    for step in range(4):
         factor = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         factor.diagonal().add_(3.4445)
-        whitening = factor if whitening is None else factor @ whitening
-        if remaining:
+        factors.insert(0, factor)
+        if step < 3:
             gram = factor @ gram @ factor
-    direction = whitening @ matrix
+    direction = functools.reduce(torch.matmul, factors) @ matrix
     return direction.mul_(direction.numel() ** 0.5 / (direction.norm() + 1e-30))

@@ -38,10 +38,14 @@ def default_optimizer(model: nn.Module, steps: int) -> Optimizer:
     return torch.optim.AdamW(settings, fused=True)
 
 
-def default_schedule(optimizer: Optimizer, steps: int) -> LambdaLR:
-    """A short linear warm-up, then a linear decay that reaches zero after `steps` batches."""
+def default_schedule(optimizer: Optimizer, steps: int, power: float = 2) -> LambdaLR:
+    """A short linear warm-up, then (the share of the remaining steps)^power, which is zero after `steps` batches."""
     rising = max(1, round(WARM_UP * steps))
-    return LambdaLR(optimizer, lambda step: max(0, min((step + 1) / rising, (steps - step) / max(1, steps - rising))))
+
+    def factor(step: int) -> float:
+        return (step + 1) / rising if step < rising else (max(0, steps - step) / max(1, steps - rising)) ** power
+
+    return LambdaLR(optimizer, factor)
 
 
 def smoothed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

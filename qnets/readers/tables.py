@@ -50,7 +50,7 @@ def read_table(path: StrPath, keep_empty_rows: bool = False) -> Table:
         raise ValueError(f"cannot read {path} as CSV: {' '.join(str(error).split())[:300]}") from error
     names, columns = list(read), [np.ma.asarray(column) for column in read.values()]
     empty = np.array([np.ma.getmaskarray(column) for column in columns])
-    filled = ~empty.all(0) | keep_empty_rows
+    filled = np.asarray(~empty.all(0) | keep_empty_rows)
     if filled.any() and all(column.dtype == object for column in columns):
         # A spreadsheet pads its title to the table's width, and it passes for the header: the true one is further down.
         header = np.argmin(empty.sum(0))

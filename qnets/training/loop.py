@@ -141,8 +141,8 @@ def _seeded(seed: int, epoch: int, train: Any, device: torch.device) -> Iterator
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(epoch_seed := hash((seed, epoch)))
         for source in (train, getattr(train, "sampler", None)):
-            if hasattr(source, "set_epoch"):
-                source.set_epoch(epoch)
+            if set_epoch := getattr(source, "set_epoch", None):
+                set_epoch(epoch)
             if isinstance(generator := getattr(source, "generator", None), torch.Generator):
                 generator.manual_seed(epoch_seed)
         yield
