@@ -6,7 +6,7 @@ import numpy as np
 from numba import from_dtype, types
 
 from qnets.kernels import pointwise
-from qnets.kernels.jit import kernel, routine
+from qnets.kernels.jit import inlined, kernel, routine
 from qnets.kernels.product import multiply, pack
 from qnets.kernels.steps import STEP, Kind
 from qnets.kernels.threads import PROGRESS_BYTES, address, aligned, claim, complete, linger, ring, wait_for
@@ -27,7 +27,7 @@ def _take_input(source: int, target: int, count: int) -> bool:
     return equal(poison, poison) == 0xFFFF
 
 
-@routine
+@inlined
 def _run_step(step: Any, source: int, other: int, target: int, first: int, count: int, scratch: int) -> bool:
     kind = step.kind
     if kind <= Kind.FLOAT_PRODUCT:
@@ -58,7 +58,7 @@ def _run_step(step: Any, source: int, other: int, target: int, first: int, count
     return True
 
 
-@routine
+@inlined
 def _run_steps(counter: int, flag: int, steps: Array, images: int, x: int, out: int, arena: int, scratch: int) -> None:
     """Takes chunks of steps as tasks, each waiting for the steps before it. Input that is not finite sets `flag`."""
     task, earlier = claim(counter), 0

@@ -31,6 +31,11 @@ def routine(function: Callable[..., Any]) -> Any:
     return njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
 
 
+def inlined(function: Callable[..., Any]) -> Any:
+    """A `routine` that is pasted into its caller. Each level of calls has LLVM compile all below it once more."""
+    return njit(error_model="numpy", inline="always")(function)
+
+
 def kernel(function: Callable[..., Any], signature: tuple[Any, ...] = ()) -> Any:
     """Compiles a function that Python calls. It runs without the GIL, and is cached on the disk.
 

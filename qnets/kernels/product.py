@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from qnets.kernels import tiles
-from qnets.kernels.jit import routine
+from qnets.kernels.jit import inlined, routine
 from qnets.kernels.pointwise import through_tail
 from qnets.kernels.steps import Kind, Tail, round_up
 from qnets.kernels.tiles import BIT_BLOCK, BIT_ROWS, BY_TABLE, FLOAT_BLOCK, FLOAT_ROWS, STEP_BITS, SUMS_STRIDE
@@ -168,7 +168,7 @@ def _sum_bits(step: Any, patches: int, stride: int, used: int, starts: int, chan
         weights += step.block_bytes // step.weight_planes
 
 
-@routine
+@inlined
 def multiply(step: Any, source: int, other: int, target: int, first: int, count: int, scratch: int) -> None:
     """Computes `count` rows of the target, at most a chunk, from row `first`."""
     sums, starts = scratch, scratch + _MOST_ROWS * SUMS_STRIDE
