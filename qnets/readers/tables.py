@@ -1,8 +1,8 @@
 """CSV files of numbers."""
 
-import glob
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -42,12 +42,13 @@ def read_table(path: StrPath, keep_empty_rows: bool = False) -> Table:
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no file {path}")
     try:
-        with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
-            read = database.read_csv(
-                glob.escape(str(Path(path).resolve())), sample_size=-1, hive_partitioning=False
-            ).fetchnumpy()
-    except duckdb.Error as error:
-        raise ValueError(f"cannot read {path} as CSV: {' '.join(str(error).split())[:300]}") from error
+        with TemporaryDirectory() as folder, duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+            tidy = Path(folder, "table.csv")  # mixed line ends and lines of spaces would mislead DuckDB's guess
+            with Path(path).open(encoding="utf-8-sig") as source, tidy.open("w", encoding="utf-8") as target:
+                target.writelines(line for line in source if not line.isspace())
+            read = database.read_csv(str(tidy), sample_size=-1).fetchnumpy()
+    except (duckdb.Error, UnicodeDecodeError) as error:
+        raise ValueError(f"cannot read {path} as UTF-8 CSV: {' '.join(str(error).split())[:300]}") from error
     names, columns = list(read), [np.ma.asarray(column) for column in read.values()]
     empty = np.array([np.ma.getmaskarray(column) for column in columns])
     filled = np.asarray(~empty.all(0) | keep_empty_rows)

@@ -154,6 +154,7 @@ def kaggle_text(digits):
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace("label", "Label"),
         lambda text: text.replace("\n", "\n\n", 2) + "," * 784 + "\n",
+        lambda text: text.replace("\n", "\r\n   \n", 2),
         lambda text: "My digits\n" + text,
         lambda text: "My digits" + "," * 784 + "\n" + text,
     ],
