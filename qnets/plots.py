@@ -66,7 +66,8 @@ def image_grid(images: Any, labels: Any = None, classes: Sequence[str] | None = 
     images = (images - images.min()) / (np.ptp(images) or 1)
     columns = min(columns, len(images))
     rows = math.ceil(len(images) / columns)
-    figure = Figure(figsize=(1.1 * columns, 1.3 * rows), layout="constrained")
+    figure = Figure(figsize=(1.1 * columns, 1.3 * rows))
+    figure.subplots_adjust(0.01, 0.01, 0.99, 1 - 0.2 / rows, wspace=0.1, hspace=0.3)  # automatic layout takes seconds
     for index, image in enumerate(images):
         axis = figure.add_subplot(rows, columns, index + 1)
         axis.imshow(image.transpose(1, 2, 0), cmap="gray", vmin=0, vmax=1)

@@ -27,10 +27,8 @@ class Table:
         column = self.columns[name]
         values = np.full(len(column), np.nan, np.float32)
         try:
-            if column.dtype.kind in "mM":
-                raise TypeError("it holds dates or times")
             values[~np.ma.getmaskarray(column)] = column.compressed()
-        except (TypeError, ValueError) as error:
+        except ValueError as error:
             raise ValueError(f"{self.path}: column {name!r} must hold numbers ({error})") from error
         return values
 
@@ -46,7 +44,10 @@ def read_table(path: StrPath, keep_empty_rows: bool = False) -> Table:
             tidy = Path(folder, "table.csv")  # mixed line ends and lines of spaces would mislead DuckDB's guess
             with Path(path).open(encoding="utf-8-sig") as source, tidy.open("w", encoding="utf-8") as target:
                 target.writelines(line for line in source if not line.isspace())
-            read = database.read_csv(str(tidy), sample_size=-1).fetchnumpy()
+            # The guess is slow, so it sees few rows. With no integer type, a later 2.5 cannot be rounded to fit.
+            read = database.read_csv(
+                str(tidy), sample_size=256, auto_type_candidates=["DOUBLE", "VARCHAR"]
+            ).fetchnumpy()
     except (duckdb.Error, UnicodeDecodeError) as error:
         raise ValueError(f"cannot read {path} as UTF-8 CSV: {' '.join(str(error).split())[:300]}") from error
     names, columns = list(read), [np.ma.asarray(column) for column in read.values()]

@@ -10,6 +10,7 @@ from PIL import Image
 from torchvision import datasets
 
 from qnets import data
+from qnets.readers import read_table
 
 
 def test_the_sample_is_real_mnist(digits):
@@ -183,3 +184,8 @@ def test_csv_faults_are_named(spoil, message, digits, tmp_path):
     (tmp_path / "train.csv").write_text(spoil(kaggle_text(digits)))
     with pytest.raises(ValueError, match=message):
         data.digits_csv(tmp_path / "train.csv")
+
+
+def test_a_fraction_far_down_a_column_of_integers_is_kept(tmp_path):
+    (tmp_path / "long.csv").write_text("a,b\n" + "1,2\n" * 30_000 + "2.5,\n")
+    np.testing.assert_array_equal(read_table(tmp_path / "long.csv").numbers(["a", "b"])[-1], [2.5, np.nan])
