@@ -35,7 +35,7 @@ class ClippedArray(nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> "ClippedArray":
         return _rebuild(self.data.clone(), self.clip_bounds, self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"ClippedArray({self.data}, lo={self.clip_bounds[0]}, hi={self.clip_bounds[1]})"
 
 
