@@ -15,7 +15,7 @@ from torch import nn
 from qnets.engine import PackedModel
 from qnets.files import StrPath
 from qnets.freezing import FreezeError, freeze
-from qnets.layers import QuantLayer
+from qnets.layers.base import quantized_layers
 from qnets.layers.inspection import check_module, device_of, evaluating
 from qnets.models import summary
 from qnets.timing import take_turns
@@ -126,7 +126,7 @@ def measure(models: Mapping[str, nn.Module], histories: Mapping[str, History], d
     for name, model in models.items():
         history = histories[name]
         result = Result(history, (history.test_acc or history.train_acc)[-1], round(summary(model, x).nbytes))
-        if any(isinstance(layer, QuantLayer) and layer.weight_quantizer.levels for layer in model.modules()):
+        if quantized_layers(model):
             try:
                 result.packed = freeze(model, x, classes=_class_names(model, x, data))
                 result.nbytes = result.packed.nbytes

@@ -123,6 +123,8 @@ class Plan:
 
     def _repeated(self, number: int, times: int) -> Buffer:
         """A value with each channel `times` times over."""
+        if times == 1:  # the usual case, which need not build a table only to find that it changes nothing
+            return self.floats(number)
         return self._shuffled(self.floats(number), np.arange(self.graph.values[number].size).repeat(times))
 
     def _reshaped(self, source: Buffer, old: tuple[int, ...], new: tuple[int, ...]) -> Buffer:

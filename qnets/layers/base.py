@@ -113,6 +113,12 @@ class QuantLayer(nn.Module):
         return f"bias={self.bias is not None}, weight_lims={self.weight_lims}"
 
 
+def quantized_layers(model: nn.Module) -> dict[str, QuantLayer]:
+    """A model's layers whose weights are quantized, by name."""
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantLayer)}
+    return {name: layer for name, layer in layers.items() if layer.weight_quantizer.levels}
+
+
 def check_sizes(**sizes: Any) -> None:
     """Refuses sizes that are not positive whole numbers, by name."""
     for name, size in sizes.items():

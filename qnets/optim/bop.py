@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from qnets.layers import QuantLayer
+from qnets.layers.base import quantized_layers
 from qnets.optim.base import Combined, WeightwiseOptimizer
 from qnets.quantizers import Sign
 
@@ -37,7 +37,7 @@ class Bop(WeightwiseOptimizer):
         others: Callable[[list[nn.Parameter]], Optimizer] = lambda parameters: torch.optim.Adam(parameters, 1e-2),
     ) -> Combined:
         """One optimizer that gives Bop the weights whose quantizer is binary, and `others` the rest."""
-        layers = [layer for layer in model.modules() if isinstance(layer, QuantLayer)]
+        layers = quantized_layers(model).values()
         binary = {layer.weight for layer in layers if layer.weight_quantizer.levels == Sign.levels}
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         flipped, rest = [p for p in trained if p in binary], [p for p in trained if p not in binary]

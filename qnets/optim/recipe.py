@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from qnets.layers import QuantLayer
+from qnets.layers.base import quantized_layers
 
 RATE, CHANNEL_RATE = 1e-2, 2e-2
 LATENT_DECAY, FLOAT_DECAY = 15, 3  # rate × weight decay × steps
@@ -21,8 +21,7 @@ def default_optimizer(model: nn.Module, steps: int) -> Optimizer:
     Decay keeps latent weights near their thresholds, where they can still change. It is set by the run's length,
     so that a long run forgets no more than a short one.
     """
-    layers = [layer for layer in model.modules() if isinstance(layer, QuantLayer)]
-    latent = {layer.weight for layer in layers if layer.weight_quantizer.levels}
+    latent = {layer.weight for layer in quantized_layers(model).values()}
     weights = {parameter for name, parameter in model.named_parameters() if "weight" in name.rpartition(".")[2]}
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from qnets.layers import QuantLayer
+from qnets.layers.base import quantized_layers
 from qnets.layers.inspection import check_finite, evaluating
 from qnets.training.feeding import Data, Sample
 from qnets.training.history import History
@@ -56,6 +56,5 @@ class Recorder:
     def _quantized_weights(self) -> dict[str, Tensor]:
         if not self.records_flips:
             return {}
-        layers = {name: layer for name, layer in self.model.named_modules() if isinstance(layer, QuantLayer)}
         with evaluating(self.model):
-            return {name: layer.factored_weight()[0] for name, layer in layers.items() if layer.weight_quantizer.levels}
+            return {name: layer.factored_weight()[0] for name, layer in quantized_layers(self.model).items()}
