@@ -20,6 +20,7 @@ from torch import nn
 
 import qnets
 from qnets import QuantConv, QuantDense, models
+from qnets.layers import plain_torch
 from qnets.training.devices import choose_device, has_fast_bfloat16, reusing_memory
 
 DEVICE = choose_device()
@@ -28,6 +29,8 @@ CASES = {  # builder, input shape, batch size, steps in a turn
     "binarynet-other": (lambda quantized: models.binarynet(quantized, width=72), (3, 32, 32), 96, 3),
     "mlp": (models.mlp, (1, 28, 28), 256, 100),
     "mlp-other": (lambda quantized: models.mlp(quantized, hidden=600), (1, 28, 28), 400, 60),
+    "mlp-small": (lambda quantized: models.mlp(quantized, hidden=100), (1, 28, 28), 48, 200),
+    "mlp-large": (lambda quantized: models.mlp(quantized, hidden=2000), (1, 28, 28), 1000, 10),
 }
 
 
@@ -42,6 +45,14 @@ class HandwrittenSign(nn.Module):
         clipped = nn.functional.hardtanh(x)
         rounded = x.detach().sign()
         return clipped + ((rounded * (x.abs() > self.threshold) if self.threshold else rounded) - clipped).detach()
+
+
+class PlainTorch(nn.Sequential):
+    """Keeps qnets' kernels out of a rival that is built from qnets' layers."""
+
+    def forward(self, x):
+        with plain_torch():
+            return super().forward(x)
 
 
 def rebuilt(model, library):
@@ -95,19 +106,23 @@ def in_own_loop(model, data, tuned=False):
 
 
 def in_train_model(model, data):
-    """The same through `train_model` with its defaults: from the start of the second step to the start of one more."""
+    """The same through `train_model` with its defaults, timed by when it asks for batches."""
     stamps = []
 
-    def stamp(module, x):
-        if module.training:
-            stamps.append(now() if len(stamps) in (1, len(data)) else None)
+    class Stamped:
+        def __len__(self):
+            return len(data) + 2  # `train_model` reads ahead at the end of an epoch
 
-    model.register_forward_pre_hook(stamp)
+        def __iter__(self):
+            for step, batch in enumerate([*data, *data[:2]]):
+                if model.training and step in (1, len(data)):
+                    stamps.append(now())
+                yield batch
 
     def run():
         stamps.clear()
-        qnets.train_model(model, [*data, data[0]], epochs=1, progress=False)
-        return (stamps[-1] - stamps[1]) / (len(data) - 1)
+        qnets.train_model(model, Stamped(), epochs=1, progress=False)
+        return (stamps[1] - stamps[0]) / (len(data) - 1)
 
     return run
 
@@ -134,7 +149,7 @@ def measure(case, rounds):
         "Brevitas": (rebuilt(build(True), "brevitas"), False),
         "Brevitas, tuned": (rebuilt(build(True), "brevitas"), True),
         "hand-written STE": (rebuilt(build(True), "torch"), False),
-        "float twin, tuned": (build(False), True),
+        "float twin, tuned": (PlainTorch(build(False)), True),
     }
     runs = {
         name: in_train_model(model, data) if tuned is None else in_own_loop(model, data, tuned)

@@ -7,8 +7,9 @@ import numpy as np
 
 from qnets.engine.plan import Plan
 from qnets.graph import Graph
+from qnets.kernels.helpers import PROGRESS_BYTES, helpers, new_progress
 from qnets.kernels.inference import BAD_INPUT, run
-from qnets.kernels.threads import PROGRESS_BYTES, TICKET, helpers, new_progress
+from qnets.kernels.threads import TICKET
 
 MICROSECONDS_A_THREAD = 50  # less work than this does not repay waking one
 _NO_ARENA = np.empty(0, np.uint8)

@@ -7,7 +7,7 @@ import numpy as np
 from qnets.engine.choice import weight_planes
 from qnets.engine.fusion import Chain
 from qnets.graph import Activation, Affine
-from qnets.kernels.bit_weights import bit_product_fields
+from qnets.kernels.bit_weights import bit_layout, weight_fields
 from qnets.kernels.product import product_fields
 from qnets.kernels.steps import Kind
 from qnets.kernels.tiles import arrange_floats, padded
@@ -23,15 +23,18 @@ def bit_fields(
     planes = np.stack(
         [_packed(by_tap >= np.searchsorted(counts[:-1], plane + 1).item()) for plane in range(counts[-1])]
     )
-    return bit_product_fields(planes, max(map(abs, levels)), codes.shape[1], window, input_levels, pad_value)
+    channels, inputs, _ = codes.shape
+    layout = bit_layout(len(planes), max(map(abs, levels)), channels, inputs, window, input_levels, pad_value)
+    return weight_fields(layout, planes)
 
 
 def float_fields(weights: np.ndarray, window: np.ndarray, pad_value: float) -> dict[str, Any]:
     """For float32 (channel, input, tap)."""
     channels, inputs, _ = weights.shape
     arranged = arrange_floats(weights.transpose(0, 2, 1).reshape(channels, -1))
-    fields = product_fields(Kind.FLOAT_PRODUCT, window, 4 * inputs, arranged)
-    return fields | {"channels": channels, "padding": np.full(inputs, pad_value, np.float32)}
+    fields = product_fields(Kind.FLOAT_PRODUCT, window, 4 * inputs, channels)
+    padding = np.full(inputs, pad_value, np.float32)
+    return fields | {"weights": arranged, "block_bytes": arranged[0].nbytes, "padding": padding}
 
 
 def threshold_fields(thresholds: np.ndarray, falling: np.ndarray) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class Lowering:
             node = Dense(name=name, **fields)
         else:
             raise FreezeError(name, f"a dense layer freezes only on flat rows, not on the shape {x.shape}")
-        y = self.builder.product(x, node, layer.product(x.example, weight, nn.Identity()))
+        y = self.builder.product(x, node, layer.product(x.example, weight))
         if scale is not None:
             y = self.builder.then(y, affine(name, lambda sums: sums * along(scale, sums, 1), scale, 0.0))
         y = shifted(self.builder, name, y, layer.bias)

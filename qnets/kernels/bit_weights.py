@@ -5,94 +5,126 @@ A weight is unit·(the mean of its planes), each plane ±1: binary has one plane
 Flipping one input bit on changes the mismatches by −Σ planes, so the sum is linear in the count of mismatches.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
 
-from qnets.kernels.jit import kernel
-from qnets.kernels.product import WEIGHT_STEP, border_fields, product_fields
-from qnets.kernels.steps import Kind
+from qnets.kernels.jit import inlined, kernel
+from qnets.kernels.product import WEIGHT_STEP, product_fields
+from qnets.kernels.steps import Kind, bit_bytes, round_up
 from qnets.kernels.threads import address
-from qnets.kernels.tiles import BIT_BLOCK, BY_TABLE, STEP_BITS
-from qnets.kernels.vectors import bytes_at
+from qnets.kernels.tiles import BIT_BLOCK, BY_TABLE, SUMS_STRIDE
+from qnets.kernels.vectors import bytes_at, count_bits, masks_at
 
 Array = np.ndarray
+Terms = tuple[int, int, float, float, float, float]  # input channels, input planes, unit, low, pad_value, gain
 
 
-def bit_product_fields(
-    planes: np.ndarray, unit: float, in_channels: int, window: np.ndarray, levels: tuple[float, ...], pad_value: float
-) -> dict[str, Any]:
-    """A step's fields for weights times inputs from `levels`.
+class BitLayout(NamedTuple):
+    """All of a bit product that does not depend on the weights' values.
 
-    Args:
-        planes: Packed weight bits (plane, channel, tap, bytes), set for +1, each plane a subset of the one before.
-        unit: The largest weight's magnitude.
-        in_channels: The bits in use at each tap.
-        window: The table (positions, pooled, taps).
-        levels: The input's, evenly spaced.
-        pad_value: What the padding holds.
+    Attributes:
+        fields: The step's, but for `weights` and `offsets`.
+        weights_shape: (blocks, planes, bytes)
+        offsets_shape: (borders, channels rounded up)
+        padded: Which taps (borders, taps) read padding, for each distinct kind of window.
+        terms: The numbers that `arrange_block` needs.
     """
-    count, channels, taps, plane_bytes = planes.shape
-    low, spacing, input_planes = levels[0], (levels[-1] - levels[0]) / (len(levels) - 1), len(levels) - 1
-    tap_bytes, masked = input_planes * plane_bytes, count == 2 and not BY_TABLE
-    steps = -(-8 * taps * tap_bytes // STEP_BITS)
-    weights = np.zeros((-(-channels // BIT_BLOCK), count, steps * WEIGHT_STEP), np.uint8)
-    ones, fixed = np.zeros((channels, taps), np.int32), np.zeros(channels, np.int32)
-    _arrange(planes, in_channels, input_planes, masked, weights, ones, fixed)
 
-    tap_sums = ones * (2 * unit / count) - unit * in_channels
-    gain = -spacing * unit / (1 if masked else count)
-    return (
-        product_fields(Kind.MASKED_PRODUCT if masked else Kind.BIT_PRODUCT, window, tap_bytes, weights)
-        | border_fields(window, low * tap_sums.sum(1) - gain * fixed, (pad_value - low) * tap_sums.T)
-        | {"gain": gain, "channels": channels, "padding": np.zeros(tap_bytes, np.uint8)}
-    )
+    fields: dict[str, Any]
+    weights_shape: tuple[int, int, int]
+    offsets_shape: tuple[int, int]
+    padded: Array
+    terms: Terms
 
 
-def _arrange_and_count(
-    planes: Array, in_channels: int, input_planes: int, masked: bool, out: Array, ones: Array, fixed: Array
-) -> None:
-    """Lays the bits out as the tile reads them, once for each input plane, in `out` (block, plane, bytes).
+def bit_layout(
+    planes: int, unit: float, channels: int, inputs: int, window: Array, levels: tuple[float, ...], pad_value: float
+) -> BitLayout:
+    """For weights of up to ±`unit` in this many planes, a table (positions, pooled, taps) and inputs from `levels`."""
+    input_planes, masked = len(levels) - 1, planes == 2 and not BY_TABLE
+    tap_bytes, lanes = input_planes * bit_bytes(inputs), round_up(channels, SUMS_STRIDE // 4)
+    gain = (levels[0] - levels[-1]) / input_planes * unit / (1 if masked else planes)
+    padded = window.reshape(-1, window.shape[-1]) < 0
+    keys = np.packbits(padded, axis=1)
+    _, first, borders = np.unique(keys.view(f"V{keys.shape[1]}").ravel(), return_index=True, return_inverse=True)
 
-    It counts the bits set at each (channel, tap) in `ones`, and the tile's total when no input bit is set in `fixed`.
+    fields = product_fields(Kind.MASKED_PRODUCT if masked else Kind.BIT_PRODUCT, window, tap_bytes, channels)
+    plane_bytes = fields["steps"] * WEIGHT_STEP
+    fields |= {
+        "gain": gain, "padding": np.zeros(tap_bytes, np.uint8), "borders": (4 * lanes * borders).astype(np.int32),
+        "block_bytes": planes * plane_bytes, "weight_planes": 1 if masked else planes,
+    }  # fmt: skip
+    terms = inputs, input_planes, float(unit), float(levels[0]), float(pad_value), float(gain)
+    blocks = -(-channels // BIT_BLOCK)
+    return BitLayout(fields, (blocks, planes, plane_bytes), (len(first), lanes), padded[first], terms)
+
+
+def weight_fields(layout: BitLayout, planes: Array) -> dict[str, Any]:
+    """All of a step's fields, for weight bits as `arrange_block` takes them."""
+    weights, offsets = np.empty(layout.weights_shape, np.uint8), np.zeros(layout.offsets_shape, np.float32)
+    _arrange(planes, layout.terms, layout.padded, weights, offsets)
+    return layout.fields | {"weights": weights, "offsets": offsets}
+
+
+@inlined
+def _place(start: int, lane: int, index: int, bits: int, masked: bool) -> int:
+    """Writes a channel's index-th 16 bits where the tile reads them, and returns its total for them against zeros."""
+    if BY_TABLE:
+        # Byte b of 32-bit lane i is channel 8b + i, so that widening leaves the channels in order.
+        to = bytes_at(start + 4 * index * BIT_BLOCK + (lane & -32 | (lane & 7) << 2 | lane >> 3 & 3))
+        for nibble in range(4):
+            to[nibble * BIT_BLOCK] = bits >> 4 * nibble & 15
+        pairs = bits ^ bits >> 2
+        return count_bits(bits) + count_bits((pairs ^ pairs >> 1) & 0x1111)  # each nibble's count rounds up to even
+    masks_at(start + ((index >> 1) * WEIGHT_STEP << masked) + 4 * lane)[index & 1] = bits
+    return count_bits(bits)
+
+
+@inlined
+def arrange_block(planes: Array, terms: Terms, padded: Array, weights: Array, offsets: Array, block: int) -> None:
+    """Lays out one block of channels for the tile, once for each input plane, and works out where their sums start.
+
+    `planes` holds packed bits (plane, channel, tap, bytes), set for +1, each plane a subset of the one before.
+    Masked, a weight is its sign and whether it is non-zero, side by side: one pass in place of two.
     """
+    in_channels, input_planes, unit, low, pad_value, gain = terms
     count, channels, taps, plane_bytes = planes.shape
-    for channel in range(channels):
-        block, lane = divmod(channel, BIT_BLOCK)
-        if BY_TABLE:  # byte b of 32-bit lane i is channel 8b + i, so that widening leaves the channels in order
-            lane = lane & -32 | (lane & 7) << 2 | lane >> 3 & 3
-        for plane in range(count):
-            # Masked, a weight is its sign and whether it is non-zero, side by side: one pass in place of two.
-            start = address(out) + block * out.strides[0] + plane * (WEIGHT_STEP if masked else out.strides[1])
-            to, at, total = bytes_at(start), 0, 0
+    masked, parts, tap_sums = count == 2 and not BY_TABLE, plane_bytes // 2, np.empty(taps)
+    weights[block] = 0
+    for channel in range(block * BIT_BLOCK, min(channels, (block + 1) * BIT_BLOCK)):
+        lane, against_zeros = channel - block * BIT_BLOCK, 0
+        for tap in range(taps):
+            source, ones = address(planes) + channel * planes.strides[1] + tap * planes.strides[2], 0
+            for plane in range(count):
+                start = address(weights) + block * weights.strides[0]
+                start += (1 - plane) * WEIGHT_STEP if masked else plane * weights.strides[1]
+                for part in range(parts):
+                    bits = np.int64(masks_at(source + plane * planes.strides[0])[part])
+                    ones += count_bits(bits)
+                    is_mask = masked and plane == 0
+                    if is_mask:
+                        used = (1 << min(16, in_channels - 16 * part)) - 1
+                        bits = ~(bits ^ np.int64(masks_at(source + planes.strides[0])[part])) & used
+                    for copy in range(tap * input_planes, (tap + 1) * input_planes):
+                        total = _place(start, lane, copy * parts + part, bits, masked)
+                        against_zeros += 0 if is_mask else total
+            tap_sums[tap] = unit * (2 * ones / count - in_channels)
+        for border in range(len(padded)):
+            offset = -gain * against_zeros
             for tap in range(taps):
-                set_bits = 0
-                for _ in range(input_planes):
-                    for index in range(plane_bytes):
-                        byte = np.int64(planes[plane, channel, tap, index])
-                        set_bits += _ONES[byte]
-                        if BY_TABLE:
-                            to[2 * at * BIT_BLOCK + lane], to[(2 * at + 1) * BIT_BLOCK + lane] = byte & 15, byte >> 4
-                        else:
-                            if masked:
-                                positive, used = (
-                                    np.int64(planes[1, channel, tap, index]),
-                                    (1 << min(8, max(0, in_channels - 8 * index))) - 1,
-                                )
-                                byte = ~(planes[0, channel, tap, index] ^ positive) & used if plane else positive
-                            to[((at >> 2) * WEIGHT_STEP << masked) + 4 * lane + (at & 3)] = byte
-                        total += 0 if masked and plane else _AGAINST_ZERO[byte]
-                        at += 1
-                ones[channel, tap] += set_bits // input_planes
-            fixed[channel] += total
+                offset += tap_sums[tap] * (pad_value if padded[border, tap] else low)
+            offsets[border, channel] = offset
 
 
-_ONES = np.bitwise_count(np.arange(256)).astype(np.int64)
-# The table tile rounds each nibble's count up to an even number.
-_AGAINST_ZERO = _ONES + BY_TABLE * (_ONES[np.arange(256) & 15] % 2 + _ONES[np.arange(256) >> 4] % 2)
-_int, _bytes = types.int64, types.uint8
+def _arrange_all(planes: Array, terms: Terms, padded: Array, weights: Array, offsets: Array) -> None:
+    for block in range(len(weights)):
+        arrange_block(planes, terms, padded, weights, offsets, block)
+
+
+_terms = types.Tuple([types.int64] * 2 + [types.float64] * 4)
 _arrange = kernel(
-    _arrange_and_count,
-    (_bytes[:, :, :, :], _int, _int, types.boolean, _bytes[:, :, ::1], types.int32[:, ::1], types.int32[::1]),
+    _arrange_all,
+    (types.uint8[:, :, :, :], _terms, types.boolean[:, ::1], types.uint8[:, :, ::1], types.float32[:, ::1]),
 )

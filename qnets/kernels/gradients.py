@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from qnets.kernels.jit import kernel, routine
+from qnets.kernels.jit import routine
 from qnets.kernels.signed_sums import PASS, TABLE_BYTES, UNIT_BYTES, VECTOR, add_signed, index_signs, tabulate
-from qnets.kernels.threads import address, aligned, claim, complete, wait_for
+from qnets.kernels.team import shared
+from qnets.kernels.threads import address, claim, complete, wait_for
 from qnets.kernels.vectors import (
     LANES,
     addresses_at,
+    clear,
     equal,
     load,
     load_bytes,
@@ -23,7 +25,7 @@ from qnets.kernels.vectors import (
     store_first,
     transpose,
     where_set,
-)  # fmt: skip
+)
 
 Array = np.ndarray
 PASSES_AT_ONCE = 16
@@ -31,7 +33,7 @@ _VALUES = TABLE_BYTES
 _SQUARE = _VALUES + PASS * VECTOR
 _ROWS = _SQUARE + LANES * VECTOR
 _SUMS = _ROWS + 8 * PASS
-SMALL_SCRATCH = 64 + _SUMS
+SMALL_SCRATCH = _SUMS
 
 
 @routine
@@ -45,12 +47,6 @@ def _gradient_at(gradient: int, choices: int, channels: int, row: int, window: i
 
 
 @routine
-def _clear(start: int, count: int) -> None:
-    for at in range(start, start + count, VECTOR):
-        store(at, splat(0.0))
-
-
-@routine
 def _write_transposed(target: int, stride: int, rows: int, columns: int, vectors: int, square: int) -> None:
     """Writes lane i of vector j to row i and column j, for 16 vectors, as far as there are rows and columns."""
     transpose(square, VECTOR, vectors, VECTOR)
@@ -60,9 +56,9 @@ def _write_transposed(target: int, stride: int, rows: int, columns: int, vectors
 
 @routine
 def _index_inputs(
-    bits: Array, table: Array, start: int, units: range, per_tap: int, clear: int, rows: int, to: int
+    bits: Array, table: Array, start: int, units: range, per_tap: int, zeros: int, rows: int, to: int
 ) -> None:
-    """The words of signs of some units of inputs, for the 32 windows from `start`. Padding reads the row `clear`."""
+    """The words of signs of some units of inputs, for the 32 windows from `start`. Padding reads the row `zeros`."""
     for unit in units:
         tap, part = divmod(unit, per_tap)
         if unit == units.start or part == 0:
@@ -70,7 +66,7 @@ def _index_inputs(
             for k in range(PASS):
                 read = table[position, tap]
                 at = address(bits) + image * bits.strides[0] + read * bits.strides[1]
-                addresses_at(rows)[k] = at if read >= 0 and image < len(bits) else clear
+                addresses_at(rows)[k] = at if read >= 0 and image < len(bits) else zeros
                 image, position = (image + 1, 0) if position + 1 == len(table) else (image, position + 1)
         index_signs(to + (unit - units.start) * UNIT_BYTES, rows, 2 * part)
 
@@ -92,51 +88,50 @@ def _load_windows(gradient: Array, choices: int, pooled: int, start: int, c: int
         row, choice = (row + 1, 0) if choice + 1 == pooled else (row, choice + 1)
 
 
-@kernel
+@shared
 def weight_gradient(
-    progress: Array, scratch: Array, gradient: Array, choices: Array, bits: Array, table: Array, planes: int,
-    low: np.float32, spacing: np.float32, units_each: int, blocks_each: int, out: Array, totals: Array,
+    progress: int, tables: int, gradient: Array, choices: Array, bits: Array, table: Array, planes: int,
+    low: float, spacing: float, units_each: int, blocks_each: int, kept_blocks: int, out: Array, totals: Array,
 ) -> None:  # fmt: skip
     """out[channel, (tap, plane, input)] = Σ gradient·sign, reading padding as clear bits. Lanes are channels.
 
     `totals` (windows, channels) receives the gradient summed over images, from which the caller corrects for padding.
     Each task owns some units of 16 inputs and some blocks of 16 channels, so threads never share a sum.
+    If one round of passes covers all windows, `kept_blocks` may be 1: each block then reuses the same cached sums.
     """
     images, positions, channels = gradient.shape
     pooled, windows = len(table) // positions, images * len(table)
     per_tap, blocks = planes * bits.shape[3] // 2, -(-channels // LANES)
     all_units, block_ranges = table.shape[1] * per_tap, -(-blocks // blocks_each)
-    noted, tables = address(choices) if pooled > 1 else 0, aligned(address(scratch))
+    noted = address(choices) if pooled > 1 else 0
     block_bytes, pass_bytes = units_each * LANES * VECTOR, units_each * UNIT_BYTES
-    values, rows, sums = tables + _VALUES, tables + _ROWS, tables + _SUMS
-    signs = sums + blocks_each * block_bytes
-    clear = signs + PASSES_AT_ONCE * pass_bytes
+    values, rows, signs = tables + _VALUES, tables + _ROWS, tables + _SUMS + kept_blocks * block_bytes
+    zeros = signs + PASSES_AT_ONCE * pass_bytes
 
-    tasks, task = -(-all_units // units_each) * block_ranges, claim(address(progress))
+    tasks, task = -(-all_units // units_each) * block_ranges, claim(progress)
     while task < tasks:
         first_unit, first_block = task // block_ranges * units_each, task % block_ranges * blocks_each
         units = range(first_unit, min(all_units, first_unit + units_each))
         my_blocks, my_totals = min(blocks_each, blocks - first_block), totals[: len(totals) if first_unit == 0 else 0]
-        _clear(sums, my_blocks * block_bytes)
-        _clear(clear, 2 * per_tap)
+        my_totals[:, first_block * LANES : (first_block + my_blocks) * LANES] = 0
+        clear(zeros, 2 * per_tap)
         for start in range(0, windows, PASSES_AT_ONCE * PASS):
             passes = min(PASSES_AT_ONCE, -(-(windows - start) // PASS))
             for turn in range(passes):
-                _index_inputs(bits, table, start + turn * PASS, units, per_tap, clear, rows, signs + turn * pass_bytes)
+                _index_inputs(bits, table, start + turn * PASS, units, per_tap, zeros, rows, signs + turn * pass_bytes)
             for block in range(my_blocks):
-                c = (first_block + block) * LANES
+                c, sums = (first_block + block) * LANES, tables + _SUMS + block % kept_blocks * block_bytes
+                clear(sums, 0 if start else block_bytes)
                 for turn in range(passes):
                     _load_windows(gradient, noted, pooled, start + turn * PASS, c, values, my_totals)
-                    tabulate(tables, values, low, spacing)
-                    add_signed(sums + block * block_bytes, tables, signs + turn * pass_bytes, len(units))
-        for block in range(my_blocks):
-            c = (first_block + block) * LANES
-            for unit in units:
-                to = address(out) + c * out.strides[0] + unit * VECTOR
-                vectors = sums + block * block_bytes + (unit - first_unit) * LANES * VECTOR
-                _write_transposed(to, out.strides[0], channels - c, LANES, vectors, tables + _SQUARE)
-        task = complete(address(progress))
-    wait_for(address(progress), tasks)
+                    tabulate(tables, values, np.float32(low), np.float32(spacing))
+                    add_signed(sums, tables, signs + turn * pass_bytes, len(units))
+                for unit in range(len(units) if start + passes * PASS >= windows else 0):
+                    to = address(out) + c * out.strides[0] + (first_unit + unit) * VECTOR
+                    vectors = sums + unit * LANES * VECTOR
+                    _write_transposed(to, out.strides[0], channels - c, LANES, vectors, tables + _SQUARE)
+        task = complete(progress)
+    wait_for(progress, tasks)
 
 
 @routine
@@ -154,48 +149,47 @@ def _load_images(
         transpose(tables + _VALUES + (c - start) * VECTOR, VECTOR, tables + _SQUARE, VECTOR)
 
 
-@kernel
-def index_weights(progress: Array, scratch: Array, bits: Array, signs: Array) -> None:
-    """Weight bits (channels, taps, 2, bytes) → words of signs (pass, plane, tap, unit, …) for `input_gradient`."""
-    tasks, planes, taps, units, _ = signs.shape
-    task = claim(address(progress))
-    while task < tasks:
-        for k in range(PASS):  # rows past the last meet a gradient of zero
-            addresses_at(address(scratch))[k] = address(bits) + min(task * PASS + k, len(bits) - 1) * bits.strides[0]
-        to = address(signs) + task * signs.strides[0]
-        for plane in range(planes):
-            for tap in range(taps):
-                for unit in range(units):
-                    index_signs(to, address(scratch), tap * bits.strides[1] + plane * bits.strides[2] + 2 * unit)
-                    to += UNIT_BYTES
-        task = complete(address(progress))
-    wait_for(address(progress), tasks)
+@routine
+def _index_weights(bits: Array, turn: int, signs: Array, rows: int) -> None:
+    """Weight bits (channels, taps, 2, bytes) → one pass of the words of signs (pass, plane, tap, unit, …)."""
+    _, planes, taps, units, _ = signs.shape
+    for k in range(PASS):  # rows past the last meet a gradient of zero
+        addresses_at(rows)[k] = address(bits) + min(turn * PASS + k, len(bits) - 1) * bits.strides[0]
+    to = address(signs) + turn * signs.strides[0]
+    for plane in range(planes):
+        for tap in range(taps):
+            for unit in range(units):
+                index_signs(to, rows, tap * bits.strides[1] + plane * bits.strides[2] + 2 * unit)
+                to += UNIT_BYTES
 
 
-@kernel
+@shared
 def input_gradient(
-    progress: Array, scratch: Array, gradient: Array, choices: Array, signs: Array, window: Array, units_each: int,
-    out: Array,
+    progress: int, tables: int, gradient: Array, choices: Array, bits: Array, signs: Array, window: Array,
+    units_each: int, out: Array,
 ) -> None:  # fmt: skip
     """out[image, position read, input] = Σ gradient·weight. Lanes are images, so any window is one vector's work.
 
-    Each task owns 16 images and some units of 16 inputs.
+    The first tasks fill `signs` from the weights' bits. Each later one owns 16 images and some units of 16 inputs.
     """
     images = len(gradient)
     positions, pooled, taps = window.shape
     passes, planes, _, units, _ = signs.shape
     _, sources, inputs = out.shape
     unit_ranges, noted = -(-units // units_each), address(choices) if pooled > 1 else 0
-
-    tables = aligned(address(scratch))
     values, square, sums = tables + _VALUES, tables + _SQUARE, tables + _SUMS
 
-    tasks, task = -(-images // LANES) * unit_ranges, claim(address(progress))
+    tasks, task = passes + -(-images // LANES) * unit_ranges, claim(progress)
+    while task < passes:
+        _index_weights(bits, task, signs, tables + _ROWS)
+        task = complete(progress)
+    wait_for(progress, passes)
     while task < tasks:
-        first_image, first_unit = task // unit_ranges * LANES, task % unit_ranges * units_each
+        group, part = divmod(task - passes, unit_ranges)
+        first_image, first_unit = group * LANES, part * units_each
         my_units = min(units_each, units - first_unit)
         stride = my_units * LANES * VECTOR
-        _clear(sums, sources * stride)
+        clear(sums, sources * stride)
         for position in range(positions):
             for choice in range(pooled):
                 for turn in range(passes):
@@ -212,5 +206,5 @@ def input_gradient(
                 to = address(out) + first_image * out.strides[0] + read * out.strides[1] + 4 * c
                 vectors = sums + read * stride + unit * LANES * VECTOR
                 _write_transposed(to, out.strides[0], images - first_image, inputs - c, vectors, square)
-        task = complete(address(progress))
-    wait_for(address(progress), tasks)
+        task = complete(progress)
+    wait_for(progress, tasks)

@@ -6,10 +6,11 @@ import numpy as np
 from numba import from_dtype, types
 
 from qnets.kernels import pointwise
+from qnets.kernels.helpers import PROGRESS_BYTES
 from qnets.kernels.jit import inlined, kernel, routine
 from qnets.kernels.product import multiply, pack
 from qnets.kernels.steps import STEP, Kind
-from qnets.kernels.threads import PROGRESS_BYTES, address, aligned, claim, complete, linger, ring, wait_for
+from qnets.kernels.threads import address, aligned, claim, complete, linger, ring, wait_for
 from qnets.kernels.vectors import LANES, equal, ints_at, load_first, splat, store_first
 
 Array = np.ndarray

@@ -22,7 +22,7 @@ from qnets.kernels.vectors import (
     store_bytes,
     store_first,
     where_above,
-)  # fmt: skip
+)
 
 CHUNK = 48  # patches gathered at once: their sums stay in the first-level cache
 SPAN = 42 if BY_TABLE else 64  # steps in one call of a bit tile: their weights stay there too
@@ -33,32 +33,17 @@ MAX_POOLED = 16
 _MOST_ROWS = CHUNK + max(BIT_ROWS, FLOAT_ROWS)
 
 
-def product_fields(kind: Kind, window: np.ndarray, tap_bytes: int, weights: np.ndarray) -> dict[str, Any]:
-    """A step's fields for a window table (positions, pooled, taps) and weights that are arranged for its tile."""
+def product_fields(kind: Kind, window: np.ndarray, tap_bytes: int, channels: int) -> dict[str, Any]:
+    """The fields that any product takes from its window table (positions, pooled, taps)."""
     positions, pooled, taps = window.shape
     steps = taps * tap_bytes // 4 if kind == Kind.FLOAT_PRODUCT else -(-8 * taps * tap_bytes // STEP_BITS)
-    stride = (
-        round_up(taps * tap_bytes + 32, 64) | 64
-    )  # room to overrun; an odd count of lines spreads them over the cache
+    # Room to overrun, and an odd count of lines, which spreads the patches over the cache.
+    stride = round_up(taps * tap_bytes + 32, 64) | 64
     patches = min(CHUNK, max(24, PATCHES_BYTES // stride // 24 * 24))
     return {
         "kind": kind, "window": window, "positions": positions, "pooled": pooled, "taps": taps, "tap_bytes": tap_bytes,
-        "weights": weights, "block_bytes": weights[0].nbytes, "steps": steps, "chunk": patches // pooled,
-        "weight_planes": weights.shape[1] if kind == Kind.BIT_PRODUCT else 1, "patch_stride": stride, "adjacent": 1,
+        "channels": channels, "steps": steps, "chunk": patches // pooled, "patch_stride": stride, "adjacent": 1,
     }  # fmt: skip
-
-
-def border_fields(window: np.ndarray, base: np.ndarray, padded_tap: np.ndarray) -> dict[str, Any]:
-    """Fields that start each sum at base[channel], plus padded_tap[tap, channel] for each tap in the padding."""
-    padded = window.reshape(-1, window.shape[-1]) < 0
-    offsets = base[None]
-    borders: np.ndarray = np.zeros(len(padded), np.int64)
-    if padded.any():
-        keys = np.packbits(padded, axis=1)
-        _, first, borders = np.unique(keys.view(f"V{keys.shape[1]}").ravel(), return_index=True, return_inverse=True)
-        offsets = base + np.einsum("bt,tc->bc", padded[first], padded_tap)  # not @: BLAS would leave threads spinning
-    offsets = tiles.padded(offsets.astype(np.float32, order="C"), 1, SUMS_STRIDE // 4)
-    return {"offsets": offsets, "borders": (borders * offsets.strides[0]).astype(np.int32)}
 
 
 def scratch_bytes(patch_stride: int, paired: bool) -> int:
@@ -79,12 +64,8 @@ def _append(to: int, source: int, count: int) -> int:
 def gather(step: Any, source: int, first: int, count: int, patches: int) -> None:
     """Copies the windows behind `count` rows of the target into patches."""
     window, tap_bytes, taps, stride = ints_at(step.window), step.tap_bytes, step.taps, step.source_stride
-    windows, padding, patch_stride, adjacent = (
-        step.positions * step.pooled,
-        step.padding,
-        step.patch_stride,
-        step.adjacent,
-    )
+    windows, padding = step.positions * step.pooled, step.padding
+    patch_stride, adjacent = step.patch_stride, step.adjacent
     image, position = divmod(first * step.pooled, windows)
     rows = source + image * step.source_positions * stride
     for patch in range(count * step.pooled):

@@ -5,13 +5,7 @@ start, so a busy pool costs nothing and cannot deadlock. Numba's own threading i
 count and dies in forked workers.
 """
 
-import atexit
-import contextlib
-import functools
 import os
-import threading
-from collections.abc import Callable
-from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -21,51 +15,9 @@ from numba.core import cgutils
 
 from qnets.kernels.jit import I32, I64, Value, primitive, routine
 
-PROGRESS_BYTES = 128
 CLAIMED, DONE = 0, 64  # offsets in the progress array, a cache line apart
 TICKET = 2  # the entry that numbers the job, for `ring` and `linger`
 PATIENCE = 300  # times that a lingering helper gives way: some hundreds of microseconds
-
-
-class Helpers:
-    """Threads that take jobs from a queue. A ThreadPoolExecutor's futures would cost as much as a small job does."""
-
-    def __init__(self) -> None:
-        self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self.threads: list[threading.Thread] = []
-        atexit.register(self._stop)  # before the compiled code that they run is unloaded
-
-    def submit(self, job: Callable[[], None], count: int) -> None:
-        """Has up to `count` helpers run a job. Nobody waits for them."""
-        while len(self.threads) < count:
-            thread = threading.Thread(target=self._serve, name="qnets", daemon=True)
-            thread.start()
-            self.threads.append(thread)
-        for _ in range(count):
-            self.jobs.put(job)
-
-    def _serve(self) -> None:
-        while job := self.jobs.get():
-            with contextlib.suppress(MemoryError):  # it has claimed no task yet, so the caller does them all
-                job()
-            del job  # and with it the caller's arrays
-
-    def _stop(self) -> None:
-        for _ in self.threads:
-            self.jobs.put(None)
-        for thread in self.threads:
-            thread.join()
-
-
-@functools.cache
-def helpers(process: int) -> Helpers:
-    """Those of a process id, since a forked child has none of its parent's threads."""
-    return Helpers()
-
-
-def new_progress() -> np.ndarray:
-    """The counters of one job. A kernel may report in the entries between them."""
-    return np.zeros(PROGRESS_BYTES // 8, np.int64)
 
 
 @primitive(types.int64)

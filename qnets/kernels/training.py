@@ -5,59 +5,68 @@ Rows of signs are stored as two planes of bits: where the value is 1, then where
 
 import numpy as np
 
-from qnets.kernels.jit import kernel
+from qnets.kernels.bit_weights import Terms, arrange_block
 from qnets.kernels.product import multiply
-from qnets.kernels.threads import address, aligned, claim, complete, wait_for
-from qnets.kernels.vectors import LANES, equal, load_first, masks_at, splat  # fmt: skip
+from qnets.kernels.quantizing import Rule, stepped, within_width
+from qnets.kernels.team import shared
+from qnets.kernels.threads import address, claim, complete, wait_for
+from qnets.kernels.vectors import LANES, equal, load_first, masks_at, splat
 
 Array = np.ndarray
-MINUS_ONE, ZERO, OTHER = range(3)  # what `pack_signs` has seen
+MINUS_ONE, ZERO, OTHER, BEYOND_WIDTH = range(4)  # what `pack_signs` has seen
 
 
-@kernel
-def pack_signs(progress: Array, _: Array, values: Array, bits: Array, seen: Array) -> None:
-    """Floats (rows, channels) → bits (rows, 2, bytes). It gives up on meeting any other value."""
-    rows, channels = values.shape
-    chunk = 1 + 2**16 // channels
-    tasks, task = -(-rows // chunk), claim(address(progress))
+@shared
+def pack_signs(
+    progress: int, _: int, source: int, channels: int, rule: Rule, quantizes: bool, bits: Array, seen: Array
+) -> None:
+    """Floats (rows, channels), or the rule's values for them → bits (rows, 2, bytes). Any other value ends it."""
+    rows, chunk, second = len(bits), 1 + 2**14 // channels, bits.shape[2] // 2
+    tasks, task = -(-rows // chunk), claim(progress)
     while task < tasks:
-        minus_ones = zeros = others = 0
+        minus_ones = zeros = others = beyond = 0
         for row in range(task * chunk, min(rows, (task + 1) * chunk)):
             if others or seen[OTHER]:
                 break
             to = masks_at(address(bits) + row * bits.strides[0])
             for c in range(0, channels, LANES):
-                x = load_first(address(values) + 4 * (row * channels + c), channels - c)
+                x = load_first(source + 4 * (row * channels + c), channels - c)
                 used = (1 << min(LANES, channels - c)) - 1
-                one, zero, minus_one = equal(x, splat(1.0)), equal(x, splat(0.0)) & used, equal(x, splat(-1.0))
-                to[c // LANES], to[bits.shape[2] // 2 + c // LANES] = one, one | zero
-                minus_ones, zeros, others = (
-                    minus_ones | minus_one,
-                    zeros | zero,
-                    others | (one | zero | minus_one) ^ used,
-                )
-        for kind, found in enumerate((minus_ones, zeros, others)):
+                if quantizes:
+                    beyond |= used & ~within_width(x, rule)
+                    x = stepped(x, rule)
+                one, zero = used & equal(x, splat(1.0)), used & equal(x, splat(0.0))
+                minus_one = used & equal(x, splat(-1.0))
+                to[c >> 4], to[second + (c >> 4)] = one, one | zero
+                minus_ones |= minus_one
+                zeros |= zero
+                others |= used ^ (one | zero | minus_one)
+        for kind, found in enumerate((minus_ones, zeros, others, beyond)):
             if found:
                 seen[kind] = True
-        task = complete(address(progress))
-    wait_for(address(progress), tasks)
+        task = complete(progress)
+    wait_for(progress, tasks)
 
 
-@kernel
-def forward(progress: Array, scratch: Array, steps: Array, bits: Array, out: Array, choices: Array) -> None:
-    """The pooled sums (rows, channels), and the choice that each pool made."""
-    step, rows = steps[0], len(out)
-    tasks, task = -(-rows // step.chunk), claim(address(progress))
+@shared
+def forward(
+    progress: int, scratch: int, steps: Array, bits: Array, weight_bits: Array, terms: Terms, padded: Array,
+    weights: Array, offsets: Array, target: int, choices: Array,
+) -> None:  # fmt: skip
+    """The pooled sums (rows, channels), and the choice that each pool made.
+
+    The first tasks fill `weights` and `offsets`, at which the step is made to point.
+    """
+    step, blocks = steps[0], len(weights)
+    step.weights, step.offsets = address(weights), address(offsets)
+    planes, rows = weight_bits.transpose(2, 0, 1, 3)[weights.shape[1] - 1 :: -1], len(bits) * step.positions
+    tasks, task = blocks - (-rows // step.chunk), claim(progress)
     while task < tasks:
-        first = task * step.chunk
-        multiply(
-            step,
-            address(bits),
-            address(choices),
-            address(out),
-            first,
-            min(step.chunk, rows - first),
-            aligned(address(scratch)),
-        )
-        task = complete(address(progress))
-    wait_for(address(progress), tasks)
+        if task < blocks:
+            arrange_block(planes, terms, padded, weights, offsets, task)
+        else:
+            wait_for(progress, blocks)
+            first = (task - blocks) * step.chunk
+            multiply(step, address(bits), address(choices), target, first, min(step.chunk, rows - first), scratch)
+        task = complete(progress)
+    wait_for(progress, tasks)

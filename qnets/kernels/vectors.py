@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from qnets.kernels.jit import F32, I1, I8, I16, I32, I64, Value, Variable, primitive, repeat, vector_of
+from qnets.kernels.jit import F32, I1, I8, I16, I32, I64, Value, Variable, primitive, repeat, routine, vector_of
 
 LANES = 16
 FLOATS = vector_of(F32, LANES)
@@ -110,6 +110,16 @@ def fma(a: Value, b: Value, c: Value) -> Value:
 
 
 @primitive(vector)
+def magnitude(a: Value) -> Value:
+    return a.call("llvm.fabs.{}")
+
+
+@primitive(types.int64)
+def count_bits(word: Value) -> Value:
+    return word.call("llvm.ctpop.{}")
+
+
+@primitive(vector)
 def where_above(a: Value, b: Value, then: Value, otherwise: Value) -> Value:
     return a.emit("select", a.emit("fcmp_ordered", ">", a, b), then, otherwise)
 
@@ -152,6 +162,13 @@ def copy_32(target: Value, source: Value) -> None:
 @primitive()
 def clear_32(target: Value) -> None:
     target.store(target.constant(vector_of(I8, 32), 0))
+
+
+@routine
+def clear(start: int, count: int) -> None:
+    """Zeroes `count` bytes, in whole vectors."""
+    for at in range(start, start + count, 4 * LANES):
+        store(at, splat(0.0))
 
 
 def embedded(anchor: Value, name: str, content: bytes) -> Value:

@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qnets.layers.pointwise import BATCHNORMS, Function
+from qnets.layers.fast import BATCHNORMS, normalize_and_quantize
+from qnets.layers.pointwise import NOTHING, Function
 from qnets.layers.sparsity import L0Gate
 from qnets.quantizers import Identity, Quantizer, Sign, Ternary
 from qnets.quantizers.base import along
 from qnets.quantizers.clipping import Bounds, checked_bounds, keep_clipped
+from qnets.quantizers.fast import kernels_can_read
 
 Activation = Callable[[Tensor], Tensor] | None
 Init = Callable[[Tensor], Any] | None
 
 # Defaults for signatures. Layers copy them, so that changing one layer's estimator changes no other's.
 TERNARY, IDENTITY, SIGN = Ternary(), Identity(), Sign()
-_NO_POOL = nn.Identity()
 
 
 class QuantLayer(nn.Module):
@@ -95,19 +96,26 @@ class QuantLayer(nn.Module):
         values, scale = self.factored_weight()
         return values if scale is None else values * along(scale, values, 0)
 
-    def product(self, x: Tensor, weight: Tensor, pool: nn.Module) -> Tensor:
-        """The weighted sums (N, out, ...), pooled."""
+    def product(self, x: Tensor, weight: Tensor, quantizer: Quantizer = IDENTITY, pool: nn.Module = NOTHING) -> Tensor:
+        """pool(x · quantizer(weight)), (N, out, ...). As one operation it can skip work that would be thrown away."""
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
-        x, (weight, scale) = self.input_quantizer(x), self.factored_weight()
+        x, quantizer = self.input_quantizer(x), self._deferred_quantizer()
+        weight, scale = self.factored_weight() if quantizer is IDENTITY else (self.weight, None)
         if scale is None and self.bias is None:
-            y = self.product(x, weight, self.pool)  # as one operation, which can skip what the pool drops
+            y = self.product(x, weight, quantizer, self.pool)
         else:
-            y = self.product(x, weight, _NO_POOL)
+            y = self.product(x, weight, quantizer)
             y = y if scale is None else y * along(scale, y, 1)
             y = self.pool(y if self.bias is None else y + along(self.bias, y, 1))
-        return self.output_quantizer(self.activation(self.norm(y)))
+        return normalize_and_quantize(y, self.norm, self.activation, self.output_quantizer)
+
+    def _deferred_quantizer(self) -> Quantizer:
+        """The weight quantizer if it can be left to the product, which then never holds its values as floats."""
+        is_alone = not self.weight_sparsifier and type(self).factored_weight is QuantLayer.factored_weight
+        quantizer = self.weight_quantizer
+        return quantizer if is_alone and kernels_can_read() and quantizer.fusable_rule() else IDENTITY
 
     def extra_repr(self) -> str:
         return f"bias={self.bias is not None}, weight_lims={self.weight_lims}"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from qnets.layers.base import IDENTITY, SIGN, TERNARY, Activation, Init, QuantLayer, check_sizes
 from qnets.layers.fast import Geometry, fast_product, fusable_pool
+from qnets.layers.pointwise import NOTHING
 from qnets.layers.sparsity import L0Gate
 from qnets.quantizers import Quantizer
 from qnets.quantizers.clipping import Bounds
@@ -91,19 +92,19 @@ class QuantConv(QuantLayer):
         ]
         return [(total // 2, total - total // 2) for total in totals]
 
-    def product(self, x: Tensor, weight: Tensor, pool: nn.Module) -> Tensor:
+    def product(self, x: Tensor, weight: Tensor, quantizer: Quantizer = IDENTITY, pool: nn.Module = NOTHING) -> Tensor:
         margins = self.margins(x.shape[2:])
         if self.groups == 1 and kernels_can_read(x):
             fused = fusable_pool(pool, len(margins))
             geometry = Geometry(
                 self.stride, self.dilation, tuple(margins), fused or (1,) * len(margins), self.pad_value
             )
-            if (sums := fast_product(x, weight, geometry)) is not None:
+            if (sums := fast_product(x, weight, quantizer, geometry)) is not None:
                 return sums if fused else pool(sums)
         if self.pad_value or any(before != after for before, after in margins):
             x = nn.functional.pad(x, [side for margin in margins[::-1] for side in margin], value=self.pad_value)
             margins = [(0, 0)] * len(margins)
-        padding = [before for before, _ in margins]
+        weight, padding = quantizer(weight), [before for before, _ in margins]
         return pool(CONVOLUTIONS[len(margins)](x, weight, None, self.stride, padding, self.dilation, self.groups))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from qnets.layers.base import IDENTITY, SIGN, TERNARY, Activation, Init, QuantLayer, check_sizes
 from qnets.layers.fast import Geometry, fast_product
+from qnets.layers.pointwise import NOTHING
 from qnets.layers.sparsity import L0Gate
 from qnets.quantizers import Quantizer
 from qnets.quantizers.clipping import Bounds
@@ -57,9 +58,9 @@ class QuantDense(QuantLayer):
         )  # fmt: skip
         self.in_features, self.out_features = in_features, out_features
 
-    def product(self, x: Tensor, weight: Tensor, pool: nn.Module) -> Tensor:
-        sums = fast_product(x, weight, Geometry())
-        return nn.functional.linear(x, weight) if sums is None else sums
+    def product(self, x: Tensor, weight: Tensor, quantizer: Quantizer = IDENTITY, pool: nn.Module = NOTHING) -> Tensor:
+        sums = fast_product(x, weight, quantizer, Geometry())
+        return nn.functional.linear(x, quantizer(weight)) if sums is None else sums
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1:] != (self.in_features,):

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qnets.quantizers.fast import kernels_can_read
+from qnets.quantizers import Quantizer
+from qnets.quantizers.fast import can_be_skipped, kernels_can_read
 
+BATCHNORMS = {0: nn.BatchNorm1d, 1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
 # Below these, torch's own kernels are as quick.
-LEAST_MACS, LEAST_ROWS, LEAST_CHANNELS = 2**24, 12, 12
+LEAST_MACS, LEAST_ROWS, LEAST_CHANNELS = 2**15, 12, 8
+LEAST_NORMALIZED = 2**8
 
 
 class Geometry(NamedTuple):
@@ -22,8 +25,8 @@ class Geometry(NamedTuple):
     pad_value: float = 0
 
 
-def fast_product(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
-    """max_pool(x ⋆ weight) by way of bits, where that applies and pays, else None. The sums are the same."""
+def fast_product(x: Tensor, weight: Tensor, quantizer: Quantizer, geometry: Geometry) -> Tensor | None:
+    """max_pool(x ⋆ quantizer(weight)) by way of bits, where that applies and pays, else None. The sums are the same."""
     if not kernels_can_read(x, weight) or weight.dtype != torch.float32:
         return None
     if x.dtype != torch.float32 and not (x.dtype == torch.bfloat16 and torch.is_autocast_enabled("cpu")):
@@ -37,11 +40,37 @@ def fast_product(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None
     macs = len(x) * math.prod(max(0, length) for length in size) * weight.numel()
     if macs < LEAST_MACS or len(x) < LEAST_ROWS or min(weight.shape[:2]) < LEAST_CHANNELS:
         return None
-    if not all(_begins_with_signs(tensor) for tensor in (x, weight)) or geometry.pad_value % 1:
+    if geometry.pad_value % 1 or not _begins_with_signs(x) or not (quantizer.levels or _begins_with_signs(weight)):
         return None
     from qnets.layers.on_bits import product_on_bits
 
-    return product_on_bits(x, weight, geometry)
+    return product_on_bits(x, weight, quantizer, geometry)
+
+
+def normalize_and_quantize(x: Tensor, norm: Any, activation: nn.Module, quantizer: Quantizer) -> Tensor:
+    """quantizer(activation(norm(x))). In training, one kernel does a stock batchnorm's work, and a step rule's too."""
+    if not _is_fusable_batchnorm(norm, x):
+        return quantizer(activation(norm(x)))
+    from qnets.layers.fused_norm import NormThenStep
+
+    rule = quantizer.fusable_rule() if can_be_skipped(activation, nn.Identity.forward) else None
+    y = NormThenStep.apply(x, norm.weight, norm.bias, norm, rule)
+    return y if rule else quantizer(activation(y))
+
+
+def _is_fusable_batchnorm(norm: Any, x: Tensor) -> bool:
+    if not (norm.training and kernels_can_read(x) and type(norm) is BATCHNORMS.get(x.ndim - 2)):
+        return False
+    tensors: tuple[Any, ...] = norm.weight, norm.bias, norm.running_mean, norm.running_var
+    return (
+        x.numel() >= max(LEAST_NORMALIZED, 2 * x.shape[1])
+        and (x.movedim(1, -1) if x.ndim > 2 else x).is_contiguous()
+        and norm.track_running_stats
+        and norm.momentum is not None
+        and can_be_skipped(norm, nn.BatchNorm1d.forward)
+        and kernels_can_read(*tensors)
+        and all(tensor.dtype == x.dtype == torch.float32 and tensor.shape == x.shape[1:2] for tensor in tensors)
+    )
 
 
 def _begins_with_signs(tensor: Tensor) -> bool:

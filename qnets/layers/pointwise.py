@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from qnets.layers.fast import BATCHNORMS, normalize_and_quantize
 from qnets.quantizers.base import Quantizer, along
 
-BATCHNORMS = {0: nn.BatchNorm1d, 1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
+NOTHING = nn.Identity()  # for an absent pool or activation
 
 
 def unscaled_batchnorm(channels: int, dims: int = 0) -> nn.Module:
@@ -78,7 +79,7 @@ class Normalized(Quantizer):
         self.norm, self.quantizer, self.levels = BATCHNORMS[dims](channels), quantizer, quantizer.levels
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.quantizer(self.norm(x))
+        return normalize_and_quantize(x, self.norm, NOTHING, self.quantizer)
 
     def extra_repr(self) -> str:
         return ""

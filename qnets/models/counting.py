@@ -179,5 +179,5 @@ def _positions(layer: Any, x: Tensor, y: Tensor) -> int:
     if getattr(layer, "transposed", False):
         return x.numel() // layer.in_channels
     if isinstance(layer, QuantLayer) and layer.weight.ndim > 2:
-        y = layer.product(x, layer.weight, nn.Identity())  # its output is pooled, and the sums before that count
+        y = layer.product(x, layer.weight)  # its output is pooled, and the sums before that count
     return y.numel() // len(layer.weight)

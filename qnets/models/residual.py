@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from qnets.layers import Normalize, QuantConv
+from qnets.layers import Normalize, Normalized, QuantConv
 from qnets.models.networks import FLOAT
 from qnets.quantizers import PolynomialSTE, Sign
 
@@ -20,9 +20,10 @@ class Block(nn.Module):
         super().__init__()
         if outputs % inputs:
             raise ValueError(f"each width must be a multiple of the one before, got {inputs} and then {outputs}")
-        binary = {"input_quantizer": Sign(PolynomialSTE()), "weight_quantizer": Sign(1.0), "output_quantizer": None}
+        sign = Normalized(Sign(PolynomialSTE()), inputs, dims=2)
+        binary = {"input_quantizer": sign, "weight_quantizer": Sign(1.0), "output_quantizer": None}
         self.copies = outputs // inputs
-        self.centre = nn.BatchNorm2d(inputs) if quantized else nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU())
+        self.centre = nn.Identity() if quantized else nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU())
         self.conv = QuantConv(inputs, outputs, 3, padding=1, **binary if quantized else FLOAT)
         self.activation = activation
 
@@ -47,8 +48,7 @@ def resnet(
     """
     layers: list[nn.Module] = [
         Normalize([0.5] * in_channels, 0.25),
-        nn.Conv2d(in_channels, widths[0], 4, stride=2, padding=1, bias=False),
-        nn.BatchNorm2d(widths[0]),
+        QuantConv(in_channels, widths[0], 4, stride=2, padding=1, **FLOAT),
     ]
     depths, inputs = [depth] * len(widths) if isinstance(depth, int) else depth, widths[0]
     for stage, (width, blocks) in enumerate(zip(widths, depths, strict=True)):

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qnets.quantizers.estimators import STE, Estimator
-from qnets.quantizers.fast import Steps, kernels_can_read
+from qnets.quantizers.estimators import STE, Estimator, PolynomialSTE
+from qnets.quantizers.fast import Rule, Steps, can_be_skipped, kernels_can_read
 
-LEAST_ELEMENTS = 2**16  # below this, torch's own operations are as quick as the one-pass kernel
+LEAST_ELEMENTS = 2**13  # below this, torch's own operations are as quick as the one-pass kernel
 
 
 class Quantizer(nn.Module):
@@ -47,18 +47,23 @@ class Quantizer(nn.Module):
         if self.training:
             x = self.estimator.perturb(x)
         rule, learns = self.quantize, x.requires_grad and torch.is_grad_enabled()
-        if (
-            kernels_can_read(x)
-            and x.dtype == torch.float32
-            and x.numel() >= LEAST_ELEMENTS
-            and (steps := self._steps())
-        ):
+        is_large = kernels_can_read(x) and x.dtype == torch.float32 and x.numel() >= LEAST_ELEMENTS
+        if is_large and (steps := self._steps()):
             from qnets.quantizers import one_pass
 
             if learns and type(self.estimator) is STE:
-                return one_pass.StraightThrough.apply(x, steps, self.estimator.width)
-            rule = functools.partial(one_pass.step, steps=steps)
+                return one_pass.StraightThrough.apply(x, _rule(steps, self.estimator.width))
+            rule = functools.partial(one_pass.step, rule=_rule(steps))
         return _Estimated.apply(x, self.slope(x.detach()), rule) if learns else rule(x)
+
+    def fusable_rule(self) -> Rule | None:
+        """The rule and its slope as numbers, if a neighbouring kernel may apply them in place of a call."""
+        steps, estimator = self._steps(), self.estimator
+        if not (steps and can_be_skipped(self, Quantizer.forward) and type(self).factor is Quantizer.factor):
+            return None
+        if type(estimator) is PolynomialSTE:
+            return _rule(steps, estimator.width, 2 / estimator.width, 2 / estimator.width**2)
+        return _rule(steps, estimator.width) if type(estimator) is STE else None
 
     def _steps(self) -> Steps | None:
         """`quantize` as data for the one-pass kernel, if it has that form."""
@@ -86,6 +91,10 @@ class Quantizer(nn.Module):
 
     def extra_repr(self) -> str:
         return f"estimator={self.estimator}"
+
+
+def _rule(steps: Steps, width: float = 0, peak: float = 1, fall: float = 0) -> Rule:
+    return tuple(map(float, (*steps, width, peak, fall)))
 
 
 class _Estimated(torch.autograd.Function):

@@ -7,15 +7,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
+
+from qnets.kernels.helpers import helpers, new_progress
 
 _local = threading.local()
 # torch's OpenMP threads spin between its operations, and would fight any others for the cores. So where it has GNU
 # OpenMP, the kernels run on those same threads.
-_openmp_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-_OpenMPTask = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_openmp_parallel = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value
+
+Rule = tuple[float, ...]  # `Steps`, then the width, peak and fall of a slope: see `kernels.quantizing`
+NO_RULE = (0.0,) * 8
+Tape = list[tuple[Callable[[], Any], Any]]  # calls, each with the answer that it must give again
 
 
 class Steps(NamedTuple):
@@ -48,6 +53,12 @@ def kernels_can_read(*tensors: Tensor) -> bool:
     return all(type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu for tensor in tensors)
 
 
+def can_be_skipped(module: nn.Module, forward: Any) -> bool:
+    """Whether calling this module would run that `forward` and no hook, so that a kernel may do its work."""
+    hooked = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return getattr(module.forward, "__func__", None) is forward and not (hooked or _has_any_global_hook())
+
+
 def refuse_second_derivative() -> None:
     """For the kernels' backward passes, which autograd cannot see into."""
     if torch.is_grad_enabled():
@@ -59,38 +70,48 @@ def threads_for(worth: float) -> int:
     return max(1, min(torch.get_num_threads(), int(worth)))
 
 
+def ordered_like(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """The same values in this memory order."""
+    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
+
+
 def run_kernel(kernel: Any, worth: float, scratch_bytes: int, *arguments: Any, keep: object = None) -> None:
-    """Runs kernel(progress, scratch, *arguments) on up to `worth` of torch's threads, each with its own scratch.
+    """Runs a `shared` kernel on up to `worth` of torch's threads, each with its own scratch.
 
     `keep` owns any memory that the arguments hold only addresses of. Helpers hold it, in case Ctrl-C ends this call.
     """
-    from qnets.kernels.threads import helpers, new_progress
+    threads = threads_for(worth)
 
-    progress, threads = new_progress(), threads_for(worth)
+    def launch(_: object = keep) -> None:
+        progress = new_progress()
+        if threads > 1 and _openmp_parallel:
+            # Always the whole team: OpenMP ends the threads that a smaller one leaves out, and must start them again.
+            kernel(progress, _openmp_parallel, torch.get_num_threads(), threads, scratch_bytes, *arguments)
+            return
 
-    def work(_: object = keep) -> None:
-        kernel(progress, np.empty(scratch_bytes, np.uint8), *arguments)
+        def work(_: object = keep) -> None:
+            kernel(progress, 0, 1, 1, scratch_bytes, *arguments)
 
-    if threads > 1 and _openmp_parallel:
-        _on_torchs_threads(work, threads)
-        return
-    helpers(os.getpid()).submit(work, threads - 1)
-    work()
+        if threads > 1:
+            helpers(os.getpid()).submit(work, threads - 1)
+        work()
+
+    recorded(launch)
 
 
-def _on_torchs_threads(work: Callable[[], None], threads: int) -> None:
-    errors: list[BaseException] = []
-    places = iter(range(threads))
+@contextmanager
+def recording(tape: Tape) -> Iterator[None]:
+    """Has this thread's kernels, and any looks at what they found, add themselves to a tape."""
+    _local.tape = tape
+    try:
+        yield
+    finally:
+        _local.tape = None
 
-    def task(_: Any) -> None:
-        try:
-            if next(places, None) is not None:
-                work()
-        except BaseException as error:  # ctypes would print it, Ctrl-C included, and go on
-            errors.append(error)
 
-    assert _openmp_parallel
-    # Always the whole team: OpenMP ends the threads that a smaller one leaves out, and would have to start them again.
-    _openmp_parallel(_OpenMPTask(task), None, torch.get_num_threads(), 0)
-    if errors:
-        raise errors[0]
+def recorded(call: Callable[[], Any]) -> Any:
+    """Makes a call that torch does not see. If a tape is being recorded, it gets the call and its answer."""
+    answer = call()
+    if (tape := getattr(_local, "tape", None)) is not None:
+        tape.append((call, answer))
+    return answer

@@ -14,6 +14,7 @@ from qnets.training.distillation import Teacher
 from qnets.training.feeding import Data, batches, with_last_merged
 from qnets.training.meter import BATCHES_AT_ONCE, Loss, Meter
 from qnets.training.ranks import ALONE, Ranks, shards_itself
+from qnets.training.replay import Replayed
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Stepper:
         live = self.device.type == "cpu" and not bar.disable  # reading would make an accelerator wait
         arrange = None
         self.replica.train()
+        forward = self.replica if self.bfloat16 else Replayed(self.replica)
         for all_x, all_y in with_last_merged(batches(train, self.device), steps, 2 * sharing.count):
             if len(all_x) < sharing.count:
                 raise ValueError(f"a batch of {len(all_x)} rows cannot be shared among {sharing.count} processes")
@@ -43,7 +45,7 @@ class Stepper:
             x, y = arrange(sharing.share(all_x)), sharing.share(all_y)
             self.optimizer.zero_grad()
             with torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
-                logits = self.replica(x)
+                logits = forward(x)
             loss = meter.add(x, logits, y)
             if live and bar.n % BATCHES_AT_ONCE == 0:
                 mean_loss, mean_accuracy, _ = meter.read()

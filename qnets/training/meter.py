@@ -42,9 +42,8 @@ class Meter:
         if loss.ndim:
             raise ValueError(f"expected the loss to return one number, got shape {tuple(loss.shape)}")
         checked = x.sum(dtype=torch.float32) if self.checks_input else self.sums[1]
-        self._waiting.append(
-            (logits.detach(), y.clone(), targets, loss.detach() * len(y), checked)
-        )  # a loader may reuse y
+        labels = y.clone()  # a loader may fill the same tensor again
+        self._waiting.append((logits.detach(), labels, targets, loss.detach() * len(y), checked))
         self.rows += len(y)
         if logits.is_cpu and not (math.isfinite(loss.item() + checked.item()) and torch.equal(y, targets)):
             self.read()  # looking costs nothing here, so a bad batch is caught before it reaches the weights

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from qnets import Heaviside, QuantConv, QuantDense, Sign, Ternary
+from qnets import Heaviside, PolynomialSTE, QuantConv, QuantDense, Sign, SwishSTE, Ternary
 from qnets.layers import fast, plain_torch
 
 
@@ -22,7 +22,7 @@ def random_case(seed):
     inputs, outputs, dims = pick([1, 7, 16, 33, 130]), pick([1, 10, 32, 70, 300]), pick([0, 1, 2, 2, 2, 3])
     options = {
         "input_quantizer": pick([Sign(), Sign(), Heaviside(), Ternary(0.5)]),
-        "weight_quantizer": pick([Sign(), Sign(), Heaviside(), Ternary()]),
+        "weight_quantizer": pick([Sign(), Sign(0.03), Heaviside(), Ternary(), Sign(PolynomialSTE()), Sign(SwishSTE())]),
         "output_quantizer": None,
         "batchnorm": False,
     }
@@ -88,3 +88,21 @@ def test_second_derivatives_name_the_way_to_get_them():
         (slope,) = torch.autograd.grad(layer(x).pow(3).sum(), x, create_graph=True)
     slope.square().sum().backward()
     assert layer.weight.grad.any()
+
+
+@pytest.mark.parametrize("part", ["weight_quantizer", "norm", "activation", "output_quantizer"])
+def test_a_hook_on_any_part_is_called(part):
+    layer, calls = QuantDense(64, 64, input_quantizer=Sign()), []
+    getattr(layer, part).register_forward_hook(lambda *_: calls.append(part))
+    layer(torch.randn(64, 64))
+    assert calls == [part]
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+def test_helper_threads_give_the_same_numbers_as_openmp(monkeypatch, limit):
+    torch.manual_seed(0)
+    layer, x = QuantConv(40, 40, 3, padding=1, input_quantizer=Sign()), torch.randn(40, 9, 9, 40).movedim(-1, 1)
+    expected = outputs_and_gradients(layer, x)
+    monkeypatch.setattr("qnets.quantizers.fast._openmp_parallel", None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: limit or 3)
+    assert all(map(torch.equal, outputs_and_gradients(layer, x), expected))

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from qnets import QuantDense, Sign
-from qnets.optim import AdaBelief, Bop, Muon
+from qnets.optim import AdaBelief, Bop, Muon, smoothed_cross_entropy
 
 
 def test_adabelief_takes_the_papers_steps():
@@ -71,3 +71,12 @@ def test_muon_steps_along_the_gradients_singular_vectors_evenly(shape):
     gains = (u.T @ -weight.detach().flatten(1) @ v.T).diag()
     assert gains.min() / gains.max() > 0.5
     assert gains.square().sum() == pytest.approx(0.01 * weight.numel(), rel=1e-3)
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_smoothed_cross_entropy_is_torchs(one_hot):
+    logits, labels = torch.randn(9, 5, requires_grad=True), torch.randint(5, (9,))
+    found = smoothed_cross_entropy(logits, torch.eye(5)[labels] if one_hot else labels)
+    wanted = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.05)
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(torch.autograd.grad(found, logits), torch.autograd.grad(wanted, logits))

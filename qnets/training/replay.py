@@ -1,0 +1,159 @@
+"""Replaying a small dense network's passes from a tape, as a CUDA graph would.
+
+In such a network the Python around each kernel costs more than the kernel does. One step is recorded, with the memory
+that it used, and later steps only make its calls again. They give the same numbers as the network itself.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from qnets.layers import Normalize, Normalized, QuantDense
+from qnets.quantizers import STE, Binarize, Heaviside, Identity, PolynomialSTE, Quantizer, Sign, Ternary
+from qnets.quantizers.fast import Tape, can_be_skipped, kernels_can_read, recording
+
+# What these compute depends only on their tensors and their attributes.
+PREDICTABLE = {
+    *(nn.Sequential, nn.Flatten, nn.Identity, nn.Dropout, nn.BatchNorm1d, nn.Linear, nn.ReLU, nn.Hardtanh),
+    *(QuantDense, Normalize, Normalized, Binarize, Heaviside, Identity, Sign, Ternary, STE, PolynomialSTE),
+}
+MOST_ELEMENTS = 2**20  # in a batch, an activation or a weight: beyond this, Python is a small share of a step
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
+
+
+class Replayed:
+    """Stands for a model in training, and calls it whenever the tapes might not do as it would.
+
+    The gradients that it gives are overwritten by the next step's.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.parameters = model, [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._is_usable = True
+        self._tensors = [*model.parameters(), *model.buffers()]
+        self._forward: Tape = []
+        self._backward: Tape = []
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._is_usable and not self._forward:
+            self._is_usable = _is_predictable(self.model) and self._suits(x) and self._record_forward(x)
+        elif self._is_usable:
+            self._is_usable = bool(self._backward) and self._is_as_recorded(x) and self._replay_forward(x)
+        return _Passes.apply(self, *self.parameters) if self._is_usable else self.model(x)
+
+    def _suits(self, x: Tensor) -> bool:
+        weights = [layer.weight for layer in self.model.modules() if isinstance(layer, QuantDense)]
+        largest = max((max(len(x), min(weight.shape)) * max(weight.shape) for weight in weights), default=0)
+        is_ordinary = kernels_can_read(x, *self._tensors) and x.dtype == torch.float32 and not x.requires_grad
+        return is_ordinary and 0 < largest <= MOST_ELEMENTS
+
+    def _record_forward(self, x: Tensor) -> bool:
+        self._x, self._recorded = x.clone(), self._situation(x)
+        self._tables = _tables_of_settings(self.model)
+        self._settings = _values_in(self._tables)
+        norms = [module for module in self.model.modules() if isinstance(module, nn.BatchNorm1d)]
+        self._statistics = [(buffer.numpy(), buffer.numpy().copy()) for norm in norms for buffer in norm.buffers()]
+        with recording(self._forward), _Recorder(self._forward):
+            self.logits = self.model(self._x)
+        return True
+
+    def _situation(self, x: Tensor) -> list[Any]:
+        return [x.shape, x.dtype, x.requires_grad, *((t.data_ptr(), t.requires_grad) for t in self._tensors)]
+
+    def _is_as_recorded(self, x: Tensor) -> bool:
+        """A scheduler or a loss may change the model between steps, as progressive schemes do to an estimator."""
+        settings = _values_in(self._tables)
+        is_unchanged = len(settings) == len(self._settings) and all(map(operator.is_, settings, self._settings))
+        return is_unchanged and self._situation(x) == self._recorded
+
+    def _replay_forward(self, x: Tensor) -> bool:
+        """False, with the model as it was, if the values call for other kernels: a first zero among signs, say."""
+        self._x.copy_(x)
+        for statistic, before in self._statistics:
+            before[...] = statistic
+        if _replay(self._forward):
+            return True
+        for statistic, before in self._statistics:
+            statistic[...] = before
+        return False
+
+    def gradients(self, to_logits: Tensor) -> Iterable[Tensor | None]:
+        """The parameters', for the last forward pass."""
+        if not self._backward:
+            self._to_logits = to_logits.clone()
+            with recording(self._backward), _Recorder(self._backward):
+                self._gradients = torch.autograd.grad(self.logits, self.parameters, self._to_logits, allow_unused=True)
+        else:
+            self._to_logits.copy_(to_logits)
+            _replay(self._backward)
+        return (gradient if gradient is None else gradient.detach() for gradient in self._gradients)
+
+
+class _Passes(torch.autograd.Function):
+    """Joins the tapes to autograd, so that the loss may be any function of the logits and the parameters."""
+
+    @staticmethod
+    def forward(ctx: Any, replayed: Replayed, *parameters: Tensor) -> Tensor:
+        ctx.replayed = replayed
+        return replayed.logits.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.replayed.gradients(gradient)
+
+
+class _Recorder(TorchDispatchMode):
+    """Adds torch's own operations to a tape, on which qnets' kernels put themselves."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.tape = tape
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = functools.partial(operation, *args, **kwargs or {})
+        result = call()
+        if not (operation.is_view or operation.overloadpacket.__name__ in _ALLOCATIONS):
+            self.tape.append((functools.partial(_again, call, result), None))
+        return result
+
+
+def _again(call: Any, results: Any) -> None:
+    """Repeats an operation, and leaves its results where the first ones were."""
+    pairs = [(results, call())] if isinstance(results, Tensor) else zip(results, call(), strict=True)
+    for old, new in pairs:
+        if old is not new:
+            old.copy_(new)
+
+
+@torch.no_grad()
+def _replay(tape: Tape) -> bool:
+    return all(call() == answer for call, answer in tape)
+
+
+def _parts(model: nn.Module) -> list[Any]:
+    return [*model.modules(), *(module.estimator for module in model.modules() if isinstance(module, Quantizer))]
+
+
+def _is_predictable(model: nn.Module) -> bool:
+    return (
+        all(type(part) in PREDICTABLE and getattr(part, "momentum", 0) is not None for part in _parts(model))
+        and all(can_be_skipped(module, type(module).forward) for module in model.modules())
+        and not any(parameter._backward_hooks for parameter in model.parameters())
+    )
+
+
+def _tables_of_settings(model: nn.Module) -> list[dict[Any, Any]]:
+    """The attributes of each part, and the dictionaries among them, which hold its children, tensors and hooks."""
+    attributes = [vars(part) for part in _parts(model)]
+    watched = ("_modules", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
+    return attributes + [table[name] for table in attributes for name in watched if name in table]
+
+
+def _values_in(tables: list[dict[Any, Any]]) -> list[Any]:
+    return list(itertools.chain.from_iterable(map(dict.values, tables)))
