@@ -2,12 +2,13 @@
 
 import argparse
 import itertools
-import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
 import qnets
+from qnets.files import check_writable, is_same_file, replacing
 
 DATA_SETS = ("mnist", "mnist-sample", "fashion-mnist", "cifar10")
 SUFFIXES = {"onnx": ".onnx", "qonnx": ".qonnx.onnx", "c": ".c", "rules": ".rules.txt"}
@@ -76,8 +77,7 @@ def compare(options: argparse.Namespace) -> None:
     name = options.data if options.data in DATA_SETS else Path(options.data).resolve().name
     if options.data not in DATA_SETS and not Path(options.data).is_dir():
         raise ValueError(f"{options.data!r} is neither a folder nor one of {', '.join(DATA_SETS)}")
-    if not os.access(".", os.W_OK):
-        raise PermissionError("the results go into the current folder, which is read-only")
+    check_writable(_unused(name, ".qnet")[0])
     import torch
 
     if options.data in DATA_SETS:
@@ -109,23 +109,22 @@ def info(options: argparse.Namespace) -> None:
 
 def predict(options: argparse.Namespace) -> None:
     """Classify the rows of a CSV file, or images, to CSV."""
-    from qnets.files import replacing
-    from qnets.predicting import predictions_csv
+    from qnets.predicting import input_files, predictions_csv
 
-    if options.output and options.output.resolve() in [path.resolve() for path in (options.model, *options.inputs)]:
-        raise ValueError(f"the output would replace the input {options.output}")
+    if options.output:
+        if any(is_same_file(options.output, path) for path in (options.model, *input_files(options.inputs))):
+            raise ValueError(f"the output would replace the input {options.output}")
+        check_writable(options.output)
     text = predictions_csv(qnets.load(options.model), options.inputs, options.ignore)
-    if options.output is None:
-        sys.stdout.write(text)
-        return
-    with replacing(options.output) as file:
+    with replacing(options.output) if options.output else nullcontext(sys.stdout.buffer) as file:
         file.write(text.encode(errors="backslashreplace"))
+        file.flush()
 
 
 def export(options: argparse.Namespace) -> None:
     """Write a model as ONNX, QONNX, C or rules."""
     path = options.output or _unused(options.model.stem, SUFFIXES[options.to], *[".h"] * (options.to == "c"))[0]
-    if path.resolve() == options.model.resolve():
+    if is_same_file(path, options.model):
         raise ValueError(f"the output would replace the model {options.model}")
     written = getattr(qnets.export, f"to_{options.to}")(qnets.load(options.model), path)
     print("Wrote", " and ".join(map(str, written if options.to == "c" else [path])))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,10 +17,11 @@ from qnets.engine import PackedModel
 from qnets.files import StrPath
 from qnets.freezing import FreezeError, freeze
 from qnets.layers.base import quantized_layers
-from qnets.layers.inspection import check_module, device_of, evaluating
+from qnets.layers.inspection import device_of, evaluating
 from qnets.models import summary
 from qnets.timing import take_turns
 from qnets.training import History, accuracy, train_model
+from qnets.training.arguments import check_arguments
 from qnets.training.feeding import Data, batches
 from qnets.training.ranks import whole
 
@@ -102,10 +104,13 @@ def compare(
         raise TypeError('expected the models by name, as in {"float": a, "binary": b}')
     if len(models) > 1 and isinstance(options.get("optimizer"), torch.optim.Optimizer):
         raise TypeError("one optimizer cannot serve several models; pass a function from parameters to an optimizer")
-    for model in models.values():
-        check_module(model)
+    if len(set(map(id, models.values()))) < len(models):
+        raise ValueError("one model stands under two names, and would be trained twice; pass a copy.deepcopy of it")
     if options.get("seed") is None:
         options["seed"] = int(torch.randint(2**31, ()))
+    for model in models.values():  # so that a mistake in the last does not wait for the training of the first
+        check_arguments(model, train, test, epochs)
+        accuracy(model, itertools.islice(train, 1))
     histories: dict[str, History] = {}
     for number, (name, model) in enumerate(models.items()):
         own = dict(options)
@@ -116,10 +121,10 @@ def compare(
             histories[name] = history
         if history.interrupted:
             break
-    return measure({name: models[name] for name in histories}, histories, whole(train if test is None else test))
+    return _measure({name: models[name] for name in histories}, histories, whole(train if test is None else test))
 
 
-def measure(models: Mapping[str, nn.Module], histories: Mapping[str, History], data: Data) -> Comparison:
+def _measure(models: Mapping[str, nn.Module], histories: Mapping[str, History], data: Data) -> Comparison:
     """The comparison of models that are already trained."""
     x, _ = next(batches(data, torch.device("cpu")))
     comparison, calls = Comparison(), {}

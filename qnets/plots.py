@@ -10,6 +10,7 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from qnets.checks import whole_number
 from qnets.files import StrPath, replacing
 from qnets.training import History
 
@@ -31,6 +32,8 @@ def loss_curves(histories: Histories, title: str = "") -> Figure:
 
 def _curves(histories: Histories, title: str, quantity: str, train_field: str, test_field: str) -> Figure:
     named = {"model": histories} if isinstance(histories, History) else histories
+    if not isinstance(named, Mapping):
+        raise TypeError(f"expected a history, or a dictionary of them by name, got a {type(histories).__name__}")
     if not any(history.times for history in named.values()):
         raise ValueError("there is nothing to plot: no history has a measurement")
     rows = next(iter(named.values())).train_rows
@@ -64,7 +67,7 @@ def image_grid(images: Any, labels: Any = None, classes: Sequence[str] | None = 
     if images.ndim != 4 or images.shape[1] not in (1, 3) or not len(images):
         raise ValueError(f"expected images shaped (N, 1, H, W) or (N, 3, H, W), channels first, got {images.shape}")
     images = (images - images.min()) / (np.ptp(images) or 1)
-    columns = min(columns, len(images))
+    columns = min(whole_number("columns", columns), len(images))
     rows = math.ceil(len(images) / columns)
     figure = Figure(figsize=(1.1 * columns, 1.3 * rows))
     figure.subplots_adjust(0.01, 0.01, 0.99, 1 - 0.2 / rows, wspace=0.1, hspace=0.3)  # automatic layout takes seconds
@@ -119,4 +122,8 @@ def _array(values: Any) -> np.ndarray:
 
 def _indices(values: Any) -> np.ndarray:
     values = _array(values)
-    return values.argmax(1) if values.ndim == 2 and values.shape[1] > 1 else values.ravel().astype(int)
+    if values.ndim == 2 and values.shape[1] > 1:
+        return values.argmax(1)
+    if values.dtype.kind not in "biuf" or (values % 1).any():
+        raise ValueError(f"expected class indices, one-hot rows or logits, got {values.ravel()[:3]}")
+    return values.ravel().astype(int)

@@ -30,8 +30,7 @@ def predictions_csv(packed: PackedModel, inputs: Sequence[Path], ignored: Sequen
         labels = packed(_rows(graph, inputs[0], ignored)).argmax(1)
         key, sources = "row", [str(row) for row in range(1, len(labels) + 1)]
     else:
-        paths = [found for path in inputs for found in (image_paths(path) if path.is_dir() else [path])]
-        if not paths:
+        if not (paths := input_files(inputs)):
             raise ValueError(f"found no images in {inputs[0]}")
         labels = np.concatenate([packed(batch).argmax(1) for batch in _images(graph, paths)])
         key, sources = "file", [_inert(str(path)) for path in paths]
@@ -41,6 +40,11 @@ def predictions_csv(packed: PackedModel, inputs: Sequence[Path], ignored: Sequen
     writer.writerow([key, "label", "class"])
     writer.writerows((source, label, names[label]) for source, label in zip(sources, labels.tolist(), strict=True))
     return text.getvalue()
+
+
+def input_files(inputs: Sequence[Path]) -> list[Path]:
+    """The paths, with each folder replaced by its images."""
+    return [found for path in inputs for found in (image_paths(path) if path.is_dir() else [path])]
 
 
 def _inert(text: str) -> str:
@@ -57,9 +61,8 @@ def _rows(graph: Graph, path: Path, ignored: Sequence[str]) -> np.ndarray:
     if named_pixels := set(pixel_names) <= set(names) and f"pixel{size}" not in names:
         names = pixel_names
     if len(names) != size:
-        raise ValueError(
-            f"{path} has {len(names)} feature columns and the model takes {size}; drop others with --ignore"
-        )
+        hint = "drop others with --ignore" if len(names) > size else "does each row have them all?"
+        raise ValueError(f"{path} has {len(names)} feature columns and the model takes {size}; {hint}")
     values = table.numbers(names)
     # For a model of images, numbers above 1 can only be bytes.
     if (named_pixels or graph.pixels or len(graph.input_shape) == 3) and values.max() > 1:

@@ -21,7 +21,8 @@ from torch import nn
 import qnets
 from qnets import QuantConv, QuantDense, models
 from qnets.layers import plain_torch
-from qnets.training.devices import choose_device, has_fast_bfloat16, reusing_memory
+from qnets.training import reusing_memory
+from qnets.training.devices import choose_device, has_fast_bfloat16
 
 DEVICE = choose_device()
 CASES = {  # builder, input shape, batch size, steps in a turn

@@ -5,11 +5,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from qnets.checks import class_names, whole_number
 from qnets.data.augment import Augment
+from qnets.tensors import as_tensor
 
 
 class Batches:
@@ -26,13 +27,14 @@ class Batches:
     def __init__(
         self, x: Any, y: Any, batch_size: int = 256, *, shuffle: bool = False, classes: Sequence[str] | None = None
     ) -> None:
-        x, y = _as_tensor(x), _as_tensor(y)
+        x, y = as_tensor(x).detach(), as_tensor(y).detach()
         if not x.ndim or not y.ndim or len(x) != len(y):
             raise ValueError(f"expected one label for each row, got shapes {tuple(x.shape)} and {tuple(y.shape)}")
-        if not (isinstance(batch_size, int) and batch_size > 0):
-            raise ValueError(f"batch_size must be a positive whole number, got {batch_size!r}")
-        self.x = x if x.dtype == torch.uint8 and x.ndim > 2 else x.float()
-        self.y, self.batch_size, self.shuffle, self.classes = y, batch_size, shuffle, classes
+        if x.dtype == torch.uint8 and x.ndim <= 2:
+            raise TypeError("flat uint8 rows may or may not be pixels; pass x / 255 if they are, and floats if not")
+        self.x, self.y = x if x.dtype == torch.uint8 else x.float(), y
+        self.batch_size, self.shuffle = whole_number("batch_size", batch_size), shuffle
+        self.classes = None if classes is None else list(class_names(classes))
         self.augment: Augment | None = None
         self.epoch = 0
 
@@ -77,7 +79,9 @@ class Batches:
         plain = self._with(shuffle=False, augment=None)
         if rows is None:
             return plain
-        return plain._rows(torch.randperm(self.rows, generator=torch.Generator().manual_seed(0))[:rows])
+        return plain._rows(
+            torch.randperm(self.rows, generator=torch.Generator().manual_seed(0))[: whole_number("rows", rows)]
+        )
 
     def to(self, device: torch.device | str) -> Self:
         """The same data, held on a device."""
@@ -93,8 +97,3 @@ class Batches:
 
     def __repr__(self) -> str:
         return f"Batches({self.rows} rows of {tuple(self.x.shape[1:])}, batch_size={self.batch_size})"
-
-
-def _as_tensor(values: Any) -> Tensor:
-    # The copy lets in arrays that torch cannot share: read-only ones, and those with negative strides.
-    return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))

@@ -53,18 +53,26 @@ def _pair(train_x: Any, train_y: Any, test_x: Any, test_y: Any, batch_size: int,
 
 def _fetch(name: str, root: StrPath | None, folder: str, files: str, patience: float) -> list[Any]:
     """torchvision's train and test sets. `patience` is how many seconds a silent server gets."""
-    from torchvision import datasets  # here, as it takes a second that the other loaders need not wait
-
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "qnets")
     root = Path(root or os.environ.get("QNETS_DATA") or cache).expanduser()
-    timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(patience)  # torchvision has no option for it, and would wait for ever
     try:
-        return [getattr(datasets, name)(str(root), train=train, download=True) for train in (True, False)]
+        try:
+            return _through_torchvision(name, root, patience)
+        except TimeoutError:  # a server answered and then stalled, so there is a network, if a slow one
+            return _through_torchvision(name, root, 30)
     except Exception as error:  # a damaged file raises whatever its parser trips on
         raise DataUnavailableError(
             f"{name} could be neither read nor downloaded ({' '.join(str(error).split())}). Remove any damaged "
             f"copy, and put {files} in {root / folder}, or set QNETS_DATA to a folder that has the data."
         ) from error
+
+
+def _through_torchvision(name: str, root: Path, patience: float) -> list[Any]:
+    from torchvision import datasets  # here, as it takes a second that the other loaders need not wait
+
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(patience)  # torchvision has no option for it, and would wait for ever
+    try:
+        return [getattr(datasets, name)(str(root), train=train, download=True) for train in (True, False)]
     finally:
         socket.setdefaulttimeout(timeout)

@@ -7,12 +7,12 @@ from qnets.graph import Conv, Product, Value
 MOST_PASSES = 16  # input planes × weight planes, past which floats are quicker
 
 
-def weight_planes(levels: tuple[float, ...]) -> np.ndarray | None:
-    """For each level, how many planes of ±1 are +1 when the weight is the largest magnitude times their mean."""
+def weight_planes(levels: tuple[float, ...]) -> tuple[int, np.ndarray] | None:
+    """A weight is the largest magnitude times the mean of planes of ±1: their number, and how many are +1 by level."""
     shares = (np.array(levels) / np.abs(levels).max() + 1) / 2
     for planes in range(1, MOST_PASSES + 1):
         if np.allclose(shares * planes, np.round(shares * planes), rtol=0, atol=1e-7):
-            return np.append(np.round(shares * planes), planes).astype(np.uint8)
+            return planes, np.round(shares * planes)
     return None
 
 
@@ -21,7 +21,7 @@ def runs_on_bits(node: Product, x: Value) -> bool:
     if is_depthwise(node) or not (node.levels and x.levels) or (planes := weight_planes(node.levels)) is None:
         return False
     even = np.allclose(x.levels, np.linspace(x.levels[0], x.levels[-1], len(x.levels)), rtol=1e-7, atol=0)
-    return even and int(planes[-1]) * (len(x.levels) - 1) <= MOST_PASSES
+    return even and planes[0] * (len(x.levels) - 1) <= MOST_PASSES
 
 
 def is_depthwise(node: Product) -> bool:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from qnets.engine.choice import runs_on_bits
 from qnets.graph import Activation, Affine, Conv, Graph, Join, Node, Pool, Product, Reshape, Threshold
-from qnets.kernels.product import MAX_POOLED
-from qnets.kernels.steps import Tail
+from qnets.kernels.steps import MAX_POOLED, Tail
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from qnets.checks import whole_number
 from qnets.engine.inputs import checked_input
 from qnets.engine.report import report
 from qnets.files import StrPath
@@ -38,9 +39,7 @@ class PackedModel:
 
     @threads.setter
     def threads(self, count: int) -> None:
-        if not (isinstance(count, int) and count > 0):
-            raise ValueError(f"threads must be a positive whole number, got {count!r}")
-        self._threads = count
+        self._threads = whole_number("threads", count)
 
     @property
     def nbytes(self) -> int:

@@ -143,10 +143,8 @@ class Plan:
         x, y = self.graph.values[node.inputs[0]], self.graph.values[number]
         match node:
             case Conv() if is_depthwise(node):
-                source, taps = (
-                    self._repeated(node.inputs[0], y.channels // x.channels),
-                    node.weight_values.reshape(y.channels, -1).T,
-                )
+                source = self._repeated(node.inputs[0], y.channels // x.channels)
+                taps = node.weight_values.reshape(y.channels, -1).T
                 self._pool(number, Kind.WEIGHTED_POOL, source, node.window, node.pad_value, weights=taps, divisor=1)
             case Product():
                 self._product(number, node)
@@ -156,35 +154,29 @@ class Plan:
                 count = math.prod(node.window.kernel)
                 self._pool(number, Kind.WEIGHTED_POOL, self.floats(node.inputs[0]), node.window, 0, divisor=count)
             case Join(kind="concat"):
-                self._floats[number], written = _floats_for(y), 0
-                for index in node.inputs:
-                    part = self.graph.values[index]
-                    self._add(
-                        Kind.MAP,
-                        self.floats(index),
-                        self._floats[number],
-                        write=written,
-                        channels=part.channels,
-                        **_rows_of(part),
-                    )
-                    written += part.channels
+                self._concatenate(number, node)
             case Activation() if not tail_of(node):
-                self._floats[number] = self._add(
-                    Kind[node.kind.upper()], self.floats(node.inputs[0]), _floats_for(y), **_rows_of(y)
-                )
+                source = self.floats(node.inputs[0])
+                self._floats[number] = self._add(Kind[node.kind.upper()], source, _floats_for(y), **_rows_of(y))
             case _:
-                chain = self._chain(node.inputs[0], number, number)
-                merged = (
-                    1 if y.channels % 16 == 0 else math.gcd(y.positions, 16)
-                )  # rows taken as one, to fill the vectors
-                target, fields = (
-                    Buffer(y.positions // merged, 4 * y.channels * merged),
-                    weights.tail_fields(chain, y.channels, merged),
-                )
-                source, other = self.floats(node.inputs[0]), None if chain.added is None else self.floats(chain.added)
-                self._floats[chain.end] = self._add(
-                    Kind.MAP, source, target, other, source_stride=target.stride, **fields
-                )
+                self._map(number, node)
+
+    def _concatenate(self, number: int, node: Join) -> None:
+        target, written = _floats_for(self.graph.values[number]), 0
+        for index in node.inputs:
+            part = self.graph.values[index]
+            self._add(Kind.MAP, self.floats(index), target, write=written, channels=part.channels, **_rows_of(part))
+            written += part.channels
+        self._floats[number] = target
+
+    def _map(self, number: int, node: Node) -> None:
+        """A chain of pointwise nodes. Several rows are taken as one where that fills the vectors."""
+        y, chain = self.graph.values[number], self._chain(node.inputs[0], number, number)
+        merged = 1 if y.channels % 16 == 0 else math.gcd(y.positions, 16)
+        target = Buffer(y.positions // merged, 4 * y.channels * merged)
+        source, other = self.floats(node.inputs[0]), None if chain.added is None else self.floats(chain.added)
+        fields = weights.tail_fields(chain, y.channels, merged)
+        self._floats[chain.end] = self._add(Kind.MAP, source, target, other, source_stride=target.stride, **fields)
 
     def _pool(self, number: int, kind: Kind, source: Buffer, window: Window, fill: float, **fields: Any) -> None:
         x, y = self.graph.values[self.graph.nodes[number - 1].inputs[0]], self.graph.values[number]
@@ -222,14 +214,8 @@ class Plan:
                 fields["adjacent"] = node.window.kernel[-1]
             if packed and isinstance(threshold := self.fusion.maker(packed), Threshold):
                 fields |= weights.threshold_fields(threshold.thresholds, threshold.falling)
-            self._add(
-                fields.pop("kind"),
-                source,
-                target,
-                other,
-                write=group * len(part),
-                **fields | weights.tail_fields(chain, y.channels),
-            )
+            fields |= weights.tail_fields(chain, y.channels)
+            self._add(fields.pop("kind"), source, target, other, write=group * len(part), **fields)
         if packed:
             self._bits[packed, 0, y.channels] = target
         else:

@@ -17,12 +17,10 @@ def bit_fields(
     codes: np.ndarray, levels: tuple[float, ...], window: np.ndarray, input_levels: tuple[float, ...], pad_value: float
 ) -> dict[str, Any]:
     """For level indices (channel, input, tap)."""
-    counts = weight_planes(levels)
-    assert counts is not None
-    by_tap = np.ascontiguousarray(codes.transpose(0, 2, 1))
-    planes = np.stack(
-        [_packed(by_tap >= np.searchsorted(counts[:-1], plane + 1).item()) for plane in range(counts[-1])]
-    )
+    found = weight_planes(levels)
+    assert found is not None
+    (count, positive), by_tap = found, np.ascontiguousarray(codes.transpose(0, 2, 1))
+    planes = np.stack([_packed(by_tap >= np.searchsorted(positive, plane + 1).item()) for plane in range(count)])
     channels, inputs, _ = codes.shape
     layout = bit_layout(len(planes), max(map(abs, levels)), channels, inputs, window, input_levels, pad_value)
     return weight_fields(layout, planes)

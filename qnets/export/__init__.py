@@ -2,6 +2,7 @@
 
 import importlib.util
 
+from qnets.checks import whole_number
 from qnets.engine import PackedModel
 from qnets.export.c import to_c
 from qnets.export.common import ExportError, graph_of
@@ -24,7 +25,7 @@ def to_qonnx(packed: PackedModel, path: StrPath, *, batch_size: int = 1) -> None
     _require_onnx()
     from qnets.export.qonnx_writer import QonnxWriter
 
-    QonnxWriter(graph_of(packed), batch_size).save(path)
+    QonnxWriter(graph_of(packed), whole_number("batch_size", batch_size)).save(path)
 
 
 def _require_onnx() -> None:

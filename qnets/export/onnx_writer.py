@@ -4,8 +4,9 @@ import json
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, checker, helper, numpy_helper
 
+from qnets.export.common import ExportError
 from qnets.files import StrPath, replacing
 from qnets.graph import (
     Activation,
@@ -35,19 +36,22 @@ class OnnxWriter:
         self.graph, self.batch = graph, batch
         self.operators: list[Any] = []
         self.constants: list[Any] = []
+        last = max((index for index, node in enumerate(graph.nodes) if isinstance(node, Threshold)), default=0)
+        self.before_a_threshold = set(graph.nodes[:last])
 
     def save(self, path: StrPath) -> None:
         graph = self.graph
         input_type, first = self.input()
         names = [first]
-        for index, node in enumerate(graph.nodes):
-            self.feeds_threshold = any(isinstance(later, Threshold) for later in graph.nodes[index:])
+        for node in graph.nodes:
             names.append(self.node(node, graph.values[node.inputs[0]], *(names[number] for number in node.inputs)))
         self.operators[-1].output[0] = "output"
         ends = [
             [helper.make_tensor_value_info(name, kind, [self.batch, *value.shape])]
             for name, kind, value in (("input", input_type, graph.values[0]), ("output", FLOAT, graph.values[-1]))
         ]
+        if sum(len(constant.raw_data) for constant in self.constants) >= checker.MAXIMUM_PROTOBUF - 2**24:
+            raise ExportError("the model is past ONNX's limit of 2 GB for one file")
         body = helper.make_graph(self.operators, "qnets", ends[0], ends[1], self.constants)
         opsets = [helper.make_opsetid(*opset) for opset in self.opsets]
         model = helper.make_model(body, producer_name="qnets", opset_imports=opsets, ir_version=8)
@@ -128,7 +132,7 @@ class OnnxWriter:
         """Mul and Add round twice where the graph rounds once. Doubles mend that where it could tip a threshold."""
         scale, shift = along(node.scale, value), along(node.shift, value)
         rounds_twice = shift.any() and not np.isin(np.abs(np.frexp(scale)[0]), (0, 0.5)).all()
-        if not (rounds_twice and self.feeds_threshold):
+        if not (rounds_twice and node in self.before_a_threshold):
             return self.op("Add", self.op("Mul", x, scale), shift)
         x = self.op("Mul", self.op("Cast", x, to=TensorProto.DOUBLE), scale.astype(np.float64))
         return self.op("Cast", self.op("Add", x, shift.astype(np.float64)), to=FLOAT)

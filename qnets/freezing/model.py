@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qnets.checks import class_names
 from qnets.engine import PackedModel
 from qnets.freezing.builder import Builder, Signal
 from qnets.freezing.modules import Lowering
@@ -17,6 +18,7 @@ from qnets.freezing.tracing import ROWS
 from qnets.graph import Graph, Node, Reshape, Threshold
 from qnets.layers import plain_torch
 from qnets.layers.inspection import check_finite, check_module, evaluating
+from qnets.tensors import as_tensor
 
 
 def freeze(model: nn.Module, example: Any, *, classes: Sequence[str] | None = None) -> PackedModel:
@@ -35,7 +37,7 @@ def freeze(model: nn.Module, example: Any, *, classes: Sequence[str] | None = No
     check_module(model)
     if isinstance(example, tuple | list) and len(example) and torch.is_tensor(example[0]):
         raise TypeError("the example must be a batch of inputs alone; from a pair (x, y), pass x")
-    example = torch.as_tensor(example).detach()
+    example = as_tensor(example).detach()
     pixels = example.dtype == torch.uint8
     if example.ndim < 2 or not len(example) or not (pixels or example.is_floating_point()):
         raise ValueError(
@@ -56,9 +58,7 @@ def freeze(model: nn.Module, example: Any, *, classes: Sequence[str] | None = No
         last = builder.number(result) or builder.add(Reshape(inputs=(0,), shape=result.shape))
     nodes = _needed(builder.nodes, last)
     missing = lowering.takes_missing and all(isinstance(node, Threshold) for node in nodes if 0 in node.inputs)
-    return PackedModel(
-        Graph(builder.values[0].shape, nodes, pixels, missing, tuple(map(str, () if classes is None else classes)))
-    )
+    return PackedModel(Graph(builder.values[0].shape, nodes, pixels, missing, class_names(classes)))
 
 
 def _working_copy(model: nn.Module) -> nn.Module:

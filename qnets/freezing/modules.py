@@ -61,10 +61,7 @@ class Lowering:
     def _layer(self, layer: QuantDense | QuantConv, name: str, x: Signal) -> Signal:
         x = self.module(layer.input_quantizer, child_name(name, "input_quantizer"), x)
         weight, scale = layer.factored_weight()
-        levels = _levels(layer.weight_quantizer)
-        if levels and layer.weight_sparsifier:
-            levels = tuple(sorted({*levels, 0.0}))
-        fields = weight_fields(name, weight, levels)
+        fields = weight_fields(name, weight, layer.weight_levels)
         node: Product
         if isinstance(layer, QuantConv):
             before, after = zip(*layer.margins(x.shape[1:]), strict=True)

@@ -15,6 +15,7 @@ from qnets.freezing.stages import LARGEST, FreezeError, Function, Stage, affine
 from qnets.graph import Activation, Conv, Dense, Join, Pool, Window
 from qnets.quantizers.base import along
 
+ARITHMETIC = "add sub mul div truediv"
 LOWERINGS: dict[str, Callable[..., Signal]] = {}
 
 
@@ -111,7 +112,7 @@ def _negate(call: Call, x: Signal) -> Signal:
     return call.stage(x, "affine", -1.0, 0.0)
 
 
-@lowers("add sub mul div truediv")
+@lowers(ARITHMETIC)
 def _arithmetic(call: Call, first: Any, second: Any) -> Signal:
     if isinstance(first, Signal) and isinstance(second, Signal):
         call.require(call.function in ("add", "sub"), f"{call.function} of two computed tensors is not supported")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from qnets.freezing.builder import Signal
-from qnets.freezing.operations import LOWERINGS, Call
+from qnets.freezing.operations import ARITHMETIC, LOWERINGS, Call
 from qnets.freezing.stages import FreezeError
 
 if TYPE_CHECKING:
@@ -104,9 +104,7 @@ class Interpreter(fx.Interpreter):
         function = function.strip("_")
         if function not in LOWERINGS or not isinstance(result, Tensor):
             raise FreezeError(self.layer, f"{type(self.module).__name__} uses {function}, which has no frozen form")
-        self.does_arithmetic |= LOWERINGS[function] is LOWERINGS["add"] and any(
-            isinstance(n, int | float) for n in args
-        )
+        self.does_arithmetic |= function in ARITHMETIC.split() and any(isinstance(n, int | float) for n in args)
         call = Call(self.lowering.builder, self.layer, function, result, lambda x: target(x, *args[1:], **kwargs))
         try:
             return LOWERINGS[function](call, *args, **kwargs)

@@ -26,7 +26,7 @@ from qnets.graph.nodes import (
     Threshold,
     Window,
     require,
-)  # fmt: skip
+)
 
 VERSION = "1"
 MAX_FILE_BYTES, MAX_JSON_BYTES = 2**31, 2**23
@@ -50,6 +50,7 @@ def load(path: StrPath) -> Graph:
     """Reads a graph and checks all of it. A file that is damaged, altered, newer or too large is a ValueError."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no file {path}")
+    Path(path).open("rb").close()  # safetensors would call an unreadable file absent
     try:
         require(Path(path).stat().st_size <= MAX_FILE_BYTES, f"it is past the limit of {MAX_FILE_BYTES} bytes")
         with safe_open(str(path), "np") as file:

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from qnets.kernels.jit import inlined, routine
-from qnets.kernels.quantizing import Rule, slope_at, stepped
+from qnets.kernels.quantizing import slope_at, stepped
+from qnets.kernels.rule import Rule
 from qnets.kernels.team import shared
 from qnets.kernels.threads import address, claim, complete, wait_for
 from qnets.kernels.vectors import LANES, clear, floats_at, load, load_first, splat, store, store_first

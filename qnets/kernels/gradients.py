@@ -33,7 +33,16 @@ _VALUES = TABLE_BYTES
 _SQUARE = _VALUES + PASS * VECTOR
 _ROWS = _SQUARE + LANES * VECTOR
 _SUMS = _ROWS + 8 * PASS
-SMALL_SCRATCH = _SUMS
+
+
+def weight_scratch_bytes(units: int, units_each: int, kept_blocks: int) -> int:
+    """After the small parts come the sums, a round's words of signs, and a row of clear bits."""
+    return _SUMS + units_each * (kept_blocks * LANES * VECTOR + PASSES_AT_ONCE * UNIT_BYTES) + 2 * units + VECTOR
+
+
+def input_scratch_bytes(sources: int, units_each: int) -> int:
+    """After the small parts come the sums."""
+    return _SUMS + sources * units_each * LANES * VECTOR
 
 
 @routine

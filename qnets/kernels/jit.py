@@ -14,6 +14,7 @@ from typing import Any
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 from qnets.kernels.target import TARGET
@@ -24,6 +25,14 @@ vector_of = ir.VectorType
 
 # Numba's cache notices edits to a kernel's own file only, so the name under which it is filed covers all of them.
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+class _ForgivingCache(FunctionCache):
+    """Numba's cache, but a full disk does not stop a kernel that has been compiled."""
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(OSError):
+            super().save_overload(signature, compiled)
 
 
 def routine(function: Callable[..., Any]) -> Any:
@@ -44,7 +53,7 @@ def kernel(function: Callable[..., Any], signature: tuple[Any, ...] = ()) -> Any
     function.__qualname__ += f"_{TARGET.name}_{_SOURCES:x}"
     compiled = njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True)(function)
     with contextlib.suppress(RuntimeError):  # if no folder is writable, each process compiles for itself
-        compiled.enable_caching()
+        compiled._cache = _ForgivingCache(function)
     if signature:
         compiled.compile(signature)
         compiled.disable_compile()

@@ -29,7 +29,6 @@ SPAN = 42 if BY_TABLE else 64  # steps in one call of a bit tile: their weights 
 PATCH_STEP = 2 * tiles.NIBBLES if BY_TABLE else 4  # bytes that a step takes in a patch, and in the weights of a block:
 WEIGHT_STEP = BIT_BLOCK * (tiles.NIBBLES if BY_TABLE else 4)
 PATCHES_BYTES = 2**18  # fewer patches are gathered where they would not fit in this much of the second-level cache
-MAX_POOLED = 16
 _MOST_ROWS = CHUNK + max(BIT_ROWS, FLOAT_ROWS)
 
 

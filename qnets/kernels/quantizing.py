@@ -1,12 +1,9 @@
-"""A step quantizer and its straight-through gradient, each in one pass over flat memory.
-
-A rule is (below, above, low, middle, high, width, peak, fall). Its value is `low` where x < below, `high` where
-x > above, and `middle` elsewhere. Its slope is peak − fall·|x| where |x| ≤ width, and 0 elsewhere.
-"""
+"""A step quantizer and its straight-through gradient, each in one pass over flat memory."""
 
 from typing import Any
 
 from qnets.kernels.jit import routine
+from qnets.kernels.rule import Rule
 from qnets.kernels.team import shared
 from qnets.kernels.threads import claim, complete, wait_for
 from qnets.kernels.vectors import (
@@ -21,26 +18,25 @@ from qnets.kernels.vectors import (
     where_set,
 )
 
-Rule = tuple[float, ...]
 CHUNK = 2**14
 
 
 @routine
 def stepped(x: Any, rule: Rule) -> Any:
-    below, above, low, middle, high = rule[:5]
-    return where_above(splat(below), x, splat(low), where_above(x, splat(above), splat(high), splat(middle)))
+    upper = where_above(x, splat(rule.above), splat(rule.high), splat(rule.middle))
+    return where_above(splat(rule.below), x, splat(rule.low), upper)
 
 
 @routine
 def within_width(x: Any, rule: Rule) -> int:
     """A bit for each lane."""
-    return at_least(splat(rule[5]), magnitude(x))
+    return at_least(splat(rule.width), magnitude(x))
 
 
 @routine
 def slope_at(x: Any, rule: Rule) -> Any:
-    width, peak, fall = rule[5:]
-    return where_above(magnitude(x), splat(width), splat(0.0), splat(peak) - splat(fall) * magnitude(x))
+    size = magnitude(x)
+    return where_above(size, splat(rule.width), splat(0.0), splat(rule.peak) - splat(rule.fall) * size)
 
 
 @shared

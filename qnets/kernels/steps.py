@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+MAX_POOLED = 16  # windows in a pool that a product does as it goes
+
 
 class Kind(IntEnum):
     """Those that one routine runs stand together, since it is chosen by range."""

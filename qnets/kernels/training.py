@@ -7,7 +7,8 @@ import numpy as np
 
 from qnets.kernels.bit_weights import Terms, arrange_block
 from qnets.kernels.product import multiply
-from qnets.kernels.quantizing import Rule, stepped, within_width
+from qnets.kernels.quantizing import stepped, within_width
+from qnets.kernels.rule import Rule
 from qnets.kernels.team import shared
 from qnets.kernels.threads import address, claim, complete, wait_for
 from qnets.kernels.vectors import LANES, equal, load_first, masks_at, splat
@@ -60,7 +61,7 @@ def forward(
     step, blocks = steps[0], len(weights)
     step.weights, step.offsets = address(weights), address(offsets)
     planes, rows = weight_bits.transpose(2, 0, 1, 3)[weights.shape[1] - 1 :: -1], len(bits) * step.positions
-    tasks, task = blocks - (-rows // step.chunk), claim(progress)
+    tasks, task = blocks + (rows + step.chunk - 1) // step.chunk, claim(progress)
     while task < tasks:
         if task < blocks:
             arrange_block(planes, terms, padded, weights, offsets, task)

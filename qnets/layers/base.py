@@ -56,6 +56,7 @@ class QuantLayer(nn.Module):
 
         self.input_quantizer = _as_quantizer(input_quantizer, "input_quantizer")
         self.weight_quantizer = _as_quantizer(weight_quantizer, "weight_quantizer")
+        _refuse_constant_weights(self.weight_quantizer, self.weight_lims)
         self._init_weight(init)
         self.weight_quantizer = self.weight_quantizer.for_weight(self.weight)
         self.weight_sparsifier = weight_sparsifier and weight_sparsifier.for_weight(self.weight)
@@ -90,6 +91,12 @@ class QuantLayer(nn.Module):
         """The weights that enter the product, and the scale (out,) that follows it, if there is one."""
         values, scale = self.weight_quantizer.factor(self.weight)
         return self.weight_sparsifier(values) if self.weight_sparsifier else values, scale
+
+    @property
+    def weight_levels(self) -> tuple[float, ...]:
+        """The values that enter the product in evaluation, ascending; none if the weights are float."""
+        levels = set(map(float, self.weight_quantizer.levels))
+        return tuple(sorted(levels | {0.0} if levels and self.weight_sparsifier else levels))
 
     def quantized_weight(self) -> Tensor:
         """The weights that the layer applies, scale included, in the shape of `weight`."""
@@ -127,18 +134,13 @@ def quantized_layers(model: nn.Module) -> dict[str, QuantLayer]:
     return {name: layer for name, layer in layers.items() if layer.weight_quantizer.levels}
 
 
-def check_sizes(**sizes: Any) -> None:
-    """Refuses sizes that are not positive whole numbers, by name."""
-    for name, size in sizes.items():
-        if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
-            raise ValueError(f"{name} must be a positive whole number, got {size!r}")
-
-
 def _as_quantizer(quantizer: Quantizer | None, role: str) -> Quantizer:
     if quantizer is None or isinstance(quantizer, nn.Identity):
         return Identity()
     if not isinstance(quantizer, Quantizer):
         raise TypeError(f"{role} must be a quantizer instance such as Sign(), or None, got {quantizer!r}")
+    if quantizer.sees_whole_tensor and role != "weight_quantizer":
+        raise ValueError(f"as {role}, {type(quantizer).__name__} would make each row depend on the rest of its batch")
     return copy.deepcopy(quantizer) if quantizer in (TERNARY, IDENTITY, SIGN) else quantizer
 
 
@@ -148,6 +150,13 @@ def _as_module(activation: Activation) -> nn.Module:
     if isinstance(activation, type) or not callable(activation):
         raise TypeError(f"activation must be a module such as nn.Hardtanh(), or a function, got {activation!r}")
     return activation if isinstance(activation, nn.Module) else Function(activation)
+
+
+def _refuse_constant_weights(quantizer: Quantizer, limits: Bounds | None) -> None:
+    if limits and quantizer.fusable_rule():
+        lowest, highest = quantizer.quantize(torch.tensor(limits, dtype=torch.float32, device="cpu")).tolist()
+        if lowest == highest:
+            raise ValueError(f"{quantizer} rounds every weight within weight_lims={limits} to {lowest:g}; widen them")
 
 
 def _refuse_constant_output(activation: nn.Module, quantizer: Quantizer, shape: tuple[int, ...]) -> None:

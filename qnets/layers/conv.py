@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qnets.layers.base import IDENTITY, SIGN, TERNARY, Activation, Init, QuantLayer, check_sizes
+from qnets.checks import check_sizes
+from qnets.layers.base import IDENTITY, SIGN, TERNARY, Activation, Init, QuantLayer
 from qnets.layers.fast import Geometry, fast_product, fusable_pool
 from qnets.layers.pointwise import NOTHING
 from qnets.layers.sparsity import L0Gate

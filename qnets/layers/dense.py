@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from qnets.layers.base import IDENTITY, SIGN, TERNARY, Activation, Init, QuantLayer, check_sizes
+from qnets.checks import check_sizes
+from qnets.layers.base import IDENTITY, SIGN, TERNARY, Activation, Init, QuantLayer
 from qnets.layers.fast import Geometry, fast_product
 from qnets.layers.pointwise import NOTHING
 from qnets.layers.sparsity import L0Gate
@@ -60,7 +61,7 @@ class QuantDense(QuantLayer):
 
     def product(self, x: Tensor, weight: Tensor, quantizer: Quantizer = IDENTITY, pool: nn.Module = NOTHING) -> Tensor:
         sums = fast_product(x, weight, quantizer, Geometry())
-        return nn.functional.linear(x, quantizer(weight)) if sums is None else sums
+        return nn.functional.linear(x, quantizer(weight)) if sums is None else sums  # a dense layer has no pool
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1:] != (self.in_features,):

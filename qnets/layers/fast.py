@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from qnets.kernels.steps import MAX_POOLED
 from qnets.quantizers import Quantizer
 from qnets.quantizers.fast import can_be_skipped, kernels_can_read
 
@@ -27,7 +28,7 @@ class Geometry(NamedTuple):
 
 def fast_product(x: Tensor, weight: Tensor, quantizer: Quantizer, geometry: Geometry) -> Tensor | None:
     """max_pool(x ⋆ quantizer(weight)) by way of bits, where that applies and pays, else None. The sums are the same."""
-    if not kernels_can_read(x, weight) or weight.dtype != torch.float32:
+    if not kernels_can_read(x, weight) or weight.dtype != torch.float32 or x.shape[1] != weight.shape[1]:
         return None
     if x.dtype != torch.float32 and not (x.dtype == torch.bfloat16 and torch.is_autocast_enabled("cpu")):
         return None
@@ -82,9 +83,11 @@ def fusable_pool(pool: Any, dims: int) -> tuple[int, ...] | None:
     """The size of a stock max-pool whose windows tile its input, if it is small enough for the kernel."""
     if type(pool) not in (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d) or pool.ceil_mode or pool.return_indices:
         return None
+    if not can_be_skipped(pool, type(pool).forward):
+        return None
     kernel, stride, padding, dilation = (
         tuple(value) if isinstance(value, tuple | list) else (value,) * dims
         for value in (pool.kernel_size, pool.stride, pool.padding, pool.dilation)
     )
     tiles = kernel == stride and not any(padding) and dilation == (1,) * dims
-    return kernel if tiles and math.prod(kernel) <= 16 else None
+    return kernel if tiles and math.prod(kernel) <= MAX_POOLED else None

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from qnets.layers.base import check_sizes
+from qnets.checks import check_sizes
 from qnets.quantizers import Estimator, Sign
 
 

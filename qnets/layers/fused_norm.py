@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from qnets.kernels.batchnorm import NUMBERS, normalize, normalize_gradient
+from qnets.kernels.rule import NO_RULE, Rule
 from qnets.kernels.steps import round_up
 from qnets.kernels.vectors import LANES
-from qnets.quantizers.fast import NO_RULE, Rule, ordered_like, refuse_second_derivative, run_kernel
+from qnets.quantizers.fast import ordered_like, readable_gradient
+from qnets.quantizers.launch import run_kernel
 
 CHUNK_ELEMENTS, LEAST_CHUNK_ROWS, MOST_CHUNKS = 2**14, 128, 64
 
@@ -29,7 +31,7 @@ class NormThenStep(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
+        gradient = readable_gradient(gradient)
         x, gradient = ordered_like(ctx.saved_tensors[0], ctx.strides), ordered_like(gradient, ctx.strides)
         to_x, to_weight, to_bias = torch.empty_like(x), x.new_empty(x.shape[1]), x.new_empty(x.shape[1])
         _run(normalize_gradient, (x, gradient, to_x), ctx.rule, ctx.numbers, to_weight.numpy(), to_bias.numpy())

@@ -19,7 +19,7 @@ def device_of(model: Any) -> torch.device:
 def evaluating(model: Any) -> Iterator[None]:
     """Evaluation mode in full float32, with no gradients. Each module's mode comes back afterwards.
 
-    Autocast would round integer sums, and cuDNN's TF32 the inputs of a sign.
+    Autocast would round integer sums, and TF32 the inputs of a sign.
     """
     modes = {module: module.training for module in model.modules()} if isinstance(model, nn.Module) else {}
     kind = device_of(model).type
@@ -28,9 +28,7 @@ def evaluating(model: Any) -> Iterator[None]:
         if torch.amp.is_autocast_available(kind):
             stack.enter_context(torch.autocast(kind, enabled=False))
         if kind == "cuda":
-            convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-            stack.callback(setattr, convolutions, "fp32_precision", convolutions.fp32_precision)
-            convolutions.fp32_precision = "ieee"
+            _without_tf32(stack)
         for module, training in modes.items():
             stack.callback(setattr, module, "training", training)
         if modes:
@@ -38,10 +36,13 @@ def evaluating(model: Any) -> Iterator[None]:
         yield
 
 
-def as_input(values: Any) -> torch.Tensor:
-    """Values as a tensor. NumPy's default, float64, becomes the float32 that models have by default."""
-    tensor = torch.as_tensor(values)
-    return tensor.float() if tensor.dtype == torch.float64 else tensor
+def _without_tf32(stack: ExitStack) -> None:
+    """It reads torch's new flags and sets the old ones: any other mixture of the two makes later reads raise."""
+    backends: Any = torch.backends
+    for flags, precision in (backends.cudnn, backends.cudnn.conv), (backends.cuda.matmul, backends.cuda.matmul):
+        if precision.fp32_precision == "tf32":
+            stack.callback(setattr, flags, "allow_tf32", True)
+            flags.allow_tf32 = False
 
 
 def check_finite(model: nn.Module) -> None:

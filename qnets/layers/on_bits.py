@@ -11,13 +11,14 @@ from torch import Tensor
 from qnets.kernels import gradients, training
 from qnets.kernels.bit_weights import bit_layout
 from qnets.kernels.product import scratch_bytes
-from qnets.kernels.signed_sums import PASS, UNIT_BYTES, VECTOR
+from qnets.kernels.signed_sums import PASS, UNIT_BYTES
 from qnets.kernels.steps import Tail, bit_bytes, make_step, pooled_table, round_up, window_table
 from qnets.kernels.vectors import LANES
 from qnets.layers.fast import Geometry
 from qnets.layers.signs import Signs, channels_last
 from qnets.quantizers import Quantizer
-from qnets.quantizers.fast import refuse_second_derivative, run_kernel, threads_for
+from qnets.quantizers.fast import readable_gradient
+from qnets.quantizers.launch import run_kernel, threads_for
 
 Array = np.ndarray
 
@@ -85,12 +86,12 @@ class _Product(torch.autograd.Function):
             keep=(plan, out),
         )  # fmt: skip
         ctx.save_for_backward(slope, *map(torch.from_numpy, (bits, weight_bits, choices)))
-        ctx.plan, ctx.usual_order = plan, x.stride(1) != 1
+        ctx.plan, ctx.usual_order = plan, x.stride(1) != 1 or x.ndim == 3  # as torch's results are
         return _channels_second(out, ctx.usual_order)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
+        gradient = readable_gradient(gradient)
         (slope, *saved), plan = ctx.saved_tensors, ctx.plan
         bits, weight_bits, choices = (tensor.numpy() for tensor in saved)
         flat = channels_last(gradient).numpy().reshape(len(bits), len(plan.window), -1)
@@ -124,7 +125,7 @@ def _input_gradient(gradient: Array, choices: Array, bits: Array, plan: _Plan, t
     units_each = _even_share(units, max(1, 144 // taps), threads // math.ceil(images / LANES))
     out = torch.empty(images, *plan.shape[1:], plan.shape[0], dtype=torch.float32, device="cpu")
     by_position = out.numpy().reshape(images, -1, plan.shape[0])
-    scratch = gradients.SMALL_SCRATCH + by_position.shape[1] * units_each * LANES * VECTOR
+    scratch = gradients.input_scratch_bytes(by_position.shape[1], units_each)
     arguments = gradient, choices, bits, signs, plan.window, units_each, by_position
     run_kernel(gradients.input_gradient, threads, scratch, *arguments)
     return out
@@ -139,9 +140,9 @@ def _weight_gradient(gradient: Array, choices: Array, bits: Array, plan: _Plan, 
     totals = np.empty((0 if plan.padded is None else len(plan.padded), blocks * LANES), np.float32)
     out = torch.empty(channels, units * LANES, dtype=torch.float32, device="cpu")
     kept_blocks = blocks_each if len(bits) * plan.window[..., 0].size > gradients.PASSES_AT_ONCE * PASS else 1
-    scratch = units_each * (kept_blocks * LANES * VECTOR + gradients.PASSES_AT_ONCE * UNIT_BYTES) + 2 * units + VECTOR
+    scratch = gradients.weight_scratch_bytes(units, units_each, kept_blocks)
     run_kernel(
-        gradients.weight_gradient, threads, gradients.SMALL_SCRATCH + scratch, gradient, choices, bits,
+        gradients.weight_gradient, threads, scratch, gradient, choices, bits,
         plan.window.reshape(-1, taps), planes, low / planes, plan.levels[1] - low, units_each, blocks_each, kept_blocks,
         out.numpy(), totals,
     )  # fmt: skip

@@ -75,6 +75,8 @@ class Normalized(Quantizer):
     """quantizer(batchnorm(x)) on (N, C, ...), for inputs that are not centred, such as a ReLU's (as in XNOR-Net)."""
 
     def __init__(self, quantizer: Quantizer, channels: int, dims: int = 0) -> None:
+        if not isinstance(quantizer, Quantizer):
+            raise TypeError(f"Normalized wraps a quantizer such as Sign(), got {quantizer!r}")
         super().__init__(quantizer.estimator)
         self.norm, self.quantizer, self.levels = BATCHNORMS[dims](channels), quantizer, quantizer.levels
 

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from qnets.kernels.rule import NO_RULE, Rule
 from qnets.kernels.steps import bit_bytes
 from qnets.kernels.training import pack_signs
-from qnets.quantizers.fast import NO_RULE, Rule, recorded, run_kernel
+from qnets.quantizers.launch import recorded, run_kernel
 
 
 class Signs(NamedTuple):
@@ -33,7 +34,7 @@ class Signs(NamedTuple):
         if other:
             return None
         levels = (-1.0, 1.0) if not zero else (-1.0, 0.0, 1.0) if minus_one else (0.0, 1.0)
-        is_flat = not rule or rule[-2:] == (1, 0)
+        is_flat = not rule or (rule.peak, rule.fall) == (1, 0)
         return cls(bits.reshape(rows, -1, *bits.shape[1:]), levels, is_flat and not beyond_width)
 
 

@@ -1,5 +1,6 @@
 """Learned sparsity."""
 
+import copy
 import math
 
 import torch
@@ -26,7 +27,7 @@ class L0Gate(nn.Module):
 
     def for_weight(self, weight: Tensor) -> "L0Gate":
         """A new gate with one parameter for each of these weights."""
-        gate = L0Gate(self.start)
+        gate = copy.deepcopy(self)
         gate.log_alpha = nn.Parameter(torch.full_like(weight, self.start))
         return gate
 

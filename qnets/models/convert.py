@@ -61,12 +61,16 @@ def quantize(
     for module in holder.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0  # turns off its fused path, which would read the latent weights
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False  # which only that path can take
     return holder["model"]
 
 
 def _matching(names: list[str], patterns: str | Sequence[str]) -> set[str]:
     found: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"layers are chosen by name, such as {str(pattern)!r}, got {pattern!r}")
         if not (matches := {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}):
             raise ValueError(f"{pattern!r} matches none of the linear and convolutional layers, which are {names}")
         found |= matches

@@ -11,8 +11,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 
 from qnets.layers import FeatureQuantizer, QuantLayer
-from qnets.layers.inspection import as_input, check_module, device_of, evaluating
+from qnets.layers.inspection import check_module, device_of, evaluating
 from qnets.quantizers import Quantizer
+from qnets.tensors import as_input, as_tensor
 
 
 @dataclass
@@ -122,7 +123,7 @@ def summary(model: nn.Module, example: Any) -> Summary:
                 if module not in rows:
                     rows[module] = _row(f"{name} {type(module).__name__}".strip(), module, counted)
                     hooks += [module.register_forward_pre_hook(note_input), module.register_forward_hook(note_output)]
-            model(as_input(example)[:1].to(device_of(model)))
+            model(as_input(as_tensor(example)[:1]).to(device_of(model)))
     finally:
         for hook in hooks:
             hook.remove()
@@ -137,7 +138,7 @@ def _layers(module: nn.Module, name: str) -> list[tuple[str, nn.Module]]:
     """The modules that get a row: whole layers, and containers with parameters of their own."""
     if _is_whole(module):
         return [(name, module)]
-    own = [(name, module)] if module._parameters else []
+    own = [(name, module)] if list(module.parameters(recurse=False)) else []
     return own + [
         row for child, inner in module.named_children() for row in _layers(inner, f"{name}.{child}".lstrip("."))
     ]
@@ -147,8 +148,7 @@ def _row(name: str, layer: nn.Module, counted: set[Tensor]) -> Row:
     row = Row(name)
     if isinstance(layer, QuantLayer) and layer.weight not in counted:
         weight, scale = layer.factored_weight()
-        gated = {0.0} if layer.weight_sparsifier and layer.weight_quantizer.levels else set()
-        row.parameters[_bits(tuple({*layer.weight_quantizer.levels} | gated), weight)] += weight.numel()
+        row.parameters[_bits(layer.weight_levels, weight)] += weight.numel()
         row.parameters[32] += 0 if scale is None else len(scale)
         gates = layer.weight_sparsifier.parameters() if layer.weight_sparsifier else ()
         counted.update([layer.weight, *layer.weight_quantizer.parameters(), *gates])

@@ -1,4 +1,4 @@
-"""Ready networks. Each builder makes the quantized network, or with `quantized=False` its float twin.
+"""Ready networks. A builder that takes `quantized=False` then makes the network's float twin.
 
 All take images in [0, 1], channels first, and return logits.
 """
@@ -14,6 +14,12 @@ from qnets.quantizers import Binarize, Sign, Ternary
 FLOAT: dict[str, Any] = {"weight_quantizer": None, "output_quantizer": None, "weight_lims": None}
 
 
+def check_flag(quantized: Any) -> None:
+    """A size given by position would pass for True."""
+    if not isinstance(quantized, bool):
+        raise TypeError(f"the first argument is `quantized`, True or False, got {quantized!r}; give sizes by name")
+
+
 def mlp(
     quantized: bool = True, *, inputs: int = 784, hidden: int = 256, classes: int = 10, published: bool = False
 ) -> nn.Sequential:
@@ -21,6 +27,7 @@ def mlp(
 
     With `published=True` it also has the original's hardtanh, its Glorot init, and a sign on the logits.
     """
+    check_flag(quantized)
     if not quantized:
         return nn.Sequential(nn.Flatten(), nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, classes))
     init = nn.init.xavier_uniform_ if published else None
@@ -36,6 +43,7 @@ def mlp(
 
 def _stack(quantized: bool, convolutions: list[tuple[int, int, int, int | None]], widths: list[int]) -> nn.Sequential:
     """Larq's conventions: binary weights, STE(1), batchnorms without a scale, and signs between all layers."""
+    check_flag(quantized)
 
     def options(channels: int, dims: int, last: bool = False) -> dict[str, Any]:
         if not quantized:

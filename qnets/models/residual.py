@@ -1,12 +1,14 @@
 """Binary residual networks with float shortcuts, in the manner of Bi-Real Net and ReActNet."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from qnets.checks import whole_number
 from qnets.layers import Normalize, Normalized, QuantConv
-from qnets.models.networks import FLOAT
+from qnets.models.networks import FLOAT, check_flag
 from qnets.quantizers import PolynomialSTE, Sign
 
 
@@ -37,24 +39,30 @@ def resnet(
     *,
     widths: Sequence[int] = (128, 256, 512),
     depth: int | Sequence[int] = 4,
-    activation: Callable[[int], nn.Module] = nn.PReLU,
+    activation: nn.Module | None = None,
     in_channels: int = 3,
     classes: int = 10,
 ) -> nn.Sequential:
     """A float stem that halves the image, binary blocks at each width with a max-pool between, and a float head.
 
     It takes images of any size in [0, 1]. `depth` is the number of blocks at every width, or at each.
-    `activation` makes a block's from its number of channels.
+    Each block gets a copy of `activation`, or by default a PReLU with a slope for each channel.
     """
+    check_flag(quantized)
+    if not isinstance(activation, nn.Module | None):
+        raise TypeError(f"activation must be a module such as nn.LeakyReLU(0.2), got {activation!r}")
+    depths = depth if isinstance(depth, Sequence) else [depth] * len(widths)
+    if not 0 < len(widths) == len(depths):
+        raise ValueError(f"expected at least one width, and a depth for each, got {widths} and {depth}")
     layers: list[nn.Module] = [
         Normalize([0.5] * in_channels, 0.25),
         QuantConv(in_channels, widths[0], 4, stride=2, padding=1, **FLOAT),
     ]
-    depths, inputs = [depth] * len(widths) if isinstance(depth, int) else depth, widths[0]
+    inputs = widths[0]
     for stage, (width, blocks) in enumerate(zip(widths, depths, strict=True)):
         layers += [nn.MaxPool2d(2)] if stage else []
-        for _ in range(blocks):
-            layers.append(Block(inputs, width, activation(width), quantized))
+        for _ in range(whole_number("depth", blocks, least=0)):
+            layers.append(Block(inputs, width, copy.deepcopy(activation) or nn.PReLU(width), quantized))
             inputs = width
     return nn.Sequential(
         *layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.BatchNorm1d(inputs), nn.Linear(inputs, classes)
@@ -65,5 +73,5 @@ def small_cifar(quantized: bool = True, *, in_channels: int = 3, classes: int = 
     """A `resnet` of five blocks, sized to learn CIFAR-10 in half an hour on two cores."""
     return resnet(
         quantized, widths=(96, 192, 384), depth=(1, 2, 2), in_channels=in_channels, classes=classes,
-        activation=lambda _: nn.LeakyReLU(0.2, inplace=True),  # as accurate here as a PReLU, and quicker to train
+        activation=nn.LeakyReLU(0.2, inplace=True),  # as accurate here as a PReLU, and quicker to train
     )  # fmt: skip

@@ -39,6 +39,11 @@ class Combined(Optimizer):
             self.state.update(optimizer.state)
         self._share()
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if "optimizers" in vars(self):
+            raise TypeError("a new group would have no optimizer; add it to one of them, and combine them again")
+        super().add_param_group(param_group)
+
     def _share(self) -> None:
         groups = iter(self.param_groups)
         for optimizer in self.optimizers:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from qnets.layers.base import quantized_layers
+from qnets.layers.inspection import check_module
 from qnets.optim.base import Combined, WeightwiseOptimizer
 from qnets.quantizers import Sign
 
@@ -37,6 +38,7 @@ class Bop(WeightwiseOptimizer):
         others: Callable[[list[nn.Parameter]], Optimizer] = lambda parameters: torch.optim.Adam(parameters, 1e-2),
     ) -> Combined:
         """One optimizer that gives Bop the weights whose quantizer is binary, and `others` the rest."""
+        check_module(model)
         layers = quantized_layers(model).values()
         binary = {layer.weight for layer in layers if layer.weight_quantizer.levels == Sign.levels}
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

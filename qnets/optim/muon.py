@@ -20,6 +20,10 @@ class Muon(WeightwiseOptimizer):
     averages = ("momentum",)
 
     def __init__(self, params: ParamsT, lr: float = 5e-3, momentum: float = 0.9, weight_decay: float = 0.0) -> None:
+        if not (lr >= 0 and 0 <= momentum < 1 and weight_decay >= 0):
+            raise ValueError(
+                f"expected lr ≥ 0, momentum in [0, 1) and weight_decay ≥ 0, got {lr, momentum, weight_decay}"
+            )
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
 
     @classmethod

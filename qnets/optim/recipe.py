@@ -49,9 +49,13 @@ def default_schedule(optimizer: Optimizer, steps: int, power: float = 2) -> Lamb
 
 def smoothed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """Cross-entropy with a little of each label's weight spread over all classes."""
-    if logits.ndim != 2 or labels.ndim != 1:
-        return nn.functional.cross_entropy(logits, labels, label_smoothing=SMOOTHING)
-    # The usual case in a third of torch's operations, which a small network notices.
+    return nn.functional.cross_entropy(logits, labels, label_smoothing=SMOOTHING)
+
+
+def default_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """The same for a batch that the loop has checked, in a third of the operations, which a small network notices."""
+    if labels.ndim > 1:
+        return smoothed_cross_entropy(logits, labels)
     (rows, classes), scores = logits.shape, logits.log_softmax(1)
     spread = -SMOOTHING / classes / rows
     weights = torch.full_like(scores, spread).scatter_(1, labels[:, None], spread - (1 - SMOOTHING) / rows)

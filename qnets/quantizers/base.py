@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qnets.kernels.rule import Rule
 from qnets.quantizers.estimators import STE, Estimator, PolynomialSTE
-from qnets.quantizers.fast import Rule, Steps, can_be_skipped, kernels_can_read
+from qnets.quantizers.fast import can_be_skipped, kernels_can_read
 
 LEAST_ELEMENTS = 2**13  # below this, torch's own operations are as quick as the one-pass kernel
 
@@ -22,17 +24,19 @@ class Quantizer(nn.Module):
     Attributes:
         levels: Every value that `quantize` can return, ascending.
         init_bound: As a weight quantizer, latent weights start uniform in at least ± this bound.
+        sees_whole_tensor: Whether each result depends on all elements, so that layers take it for weights only.
     """
 
     levels: tuple[float, ...] = ()
     init_bound: float = 0.0
+    sees_whole_tensor: bool = False
 
     def __init__(self, estimator: Estimator | float | None = None) -> None:
         super().__init__()
         if estimator is None:
             estimator = STE()
-        elif isinstance(estimator, int | float):
-            estimator = STE(estimator)
+        elif isinstance(estimator, Real):
+            estimator = STE(float(estimator))
         elif not isinstance(estimator, Estimator):
             raise TypeError(f"expected an estimator such as STE(), or its width, got {estimator!r}")
         self.estimator: Estimator = estimator
@@ -46,33 +50,34 @@ class Quantizer(nn.Module):
             raise TypeError(f"{type(self).__name__} takes floating-point tensors, got {x.dtype}; use x.float()")
         if self.training:
             x = self.estimator.perturb(x)
-        rule, learns = self.quantize, x.requires_grad and torch.is_grad_enabled()
+        rounding, learns = self.quantize, x.requires_grad and torch.is_grad_enabled()
         is_large = kernels_can_read(x) and x.dtype == torch.float32 and x.numel() >= LEAST_ELEMENTS
-        if is_large and (steps := self._steps()):
+        if is_large and (rule := self._valid_rule()):
             from qnets.quantizers import one_pass
 
             if learns and type(self.estimator) is STE:
-                return one_pass.StraightThrough.apply(x, _rule(steps, self.estimator.width))
-            rule = functools.partial(one_pass.step, rule=_rule(steps))
-        return _Estimated.apply(x, self.slope(x.detach()), rule) if learns else rule(x)
+                return one_pass.StraightThrough.apply(x, rule._replace(width=float(self.estimator.width)))
+            rounding = functools.partial(one_pass.step, rule=rule)
+        return _Estimated.apply(x, self.slope(x.detach()), rounding) if learns else rounding(x)
 
     def fusable_rule(self) -> Rule | None:
-        """The rule and its slope as numbers, if a neighbouring kernel may apply them in place of a call."""
-        steps, estimator = self._steps(), self.estimator
-        if not (steps and can_be_skipped(self, Quantizer.forward) and type(self).factor is Quantizer.factor):
+        """The rule with its slope, if a neighbouring kernel may apply them in place of a call."""
+        rule, estimator = self._valid_rule(), self.estimator
+        if not (rule and can_be_skipped(self, Quantizer.forward) and type(self).factor is Quantizer.factor):
             return None
         if type(estimator) is PolynomialSTE:
-            return _rule(steps, estimator.width, 2 / estimator.width, 2 / estimator.width**2)
-        return _rule(steps, estimator.width) if type(estimator) is STE else None
+            return rule._replace(width=float(estimator.width), peak=2 / estimator.width, fall=2 / estimator.width**2)
+        return rule._replace(width=float(estimator.width)) if type(estimator) is STE else None
 
-    def _steps(self) -> Steps | None:
-        """`quantize` as data for the one-pass kernel, if it has that form."""
+    def _rule(self) -> Rule | None:
+        """`quantize` as data for the kernels, if it has that form."""
         return None
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if {"quantize", "slope"} & vars(cls).keys() and "_steps" not in vars(cls):
-            cls._steps = Quantizer._steps  # type: ignore[method-assign]  # its parent's no longer describes it
+    def _valid_rule(self) -> Rule | None:
+        """`_rule`, unless a subclass, a mixin or the instance has replaced the methods that it describes."""
+        owner: Any = next(kind for kind in type(self).__mro__ if "_rule" in vars(kind))
+        methods = getattr(self.quantize, "__func__", None), getattr(self.slope, "__func__", None)
+        return self._rule() if methods == (owner.quantize, owner.slope) else None
 
     def slope(self, x: Tensor) -> Tensor:
         """The estimator's slope. A rule that is not centred on zero overrides this to shift it."""
@@ -93,18 +98,14 @@ class Quantizer(nn.Module):
         return f"estimator={self.estimator}"
 
 
-def _rule(steps: Steps, width: float = 0, peak: float = 1, fall: float = 0) -> Rule:
-    return tuple(map(float, (*steps, width, peak, fall)))
-
-
 class _Estimated(torch.autograd.Function):
     """The rule forward and the slope backward. Unlike x + (q − x).detach(), its levels are exact for any x."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, slope: Tensor, rule: Callable[[Tensor], Tensor]) -> Tensor:
-        return rule(x)
+    def forward(x: Tensor, slope: Tensor, rounding: Callable[[Tensor], Tensor]) -> Tensor:
+        return rounding(x)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

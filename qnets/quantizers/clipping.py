@@ -25,7 +25,7 @@ class ClippedArray(nn.Parameter):
 
     def __new__(cls, tensor: Tensor, lo: float = -1, hi: float = 1, requires_grad: bool = True) -> "ClippedArray":
         bounds = checked_bounds((lo, hi))
-        self = Tensor._make_subclass(cls, torch.as_tensor(tensor).detach().clamp(lo, hi), requires_grad)
+        self = super().__new__(cls, torch.as_tensor(tensor).detach().clamp(lo, hi), requires_grad)
         self.clip_bounds = bounds
         return self
 
@@ -40,7 +40,7 @@ class ClippedArray(nn.Parameter):
 
 
 def _rebuild(data: Tensor, bounds: Bounds, requires_grad: bool) -> ClippedArray:
-    parameter = Tensor._make_subclass(ClippedArray, data, requires_grad)
+    parameter = nn.Parameter.__new__(ClippedArray, data, requires_grad)
     parameter.clip_bounds = bounds
     return parameter
 

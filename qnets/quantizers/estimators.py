@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ class Estimator(ABC):
         return x
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in ("width", "beta") and not (isinstance(value, int | float) and value > 0):
+        if name in ("width", "beta") and not (isinstance(value, Real) and float(value) > 0):
             raise ValueError(f"{type(self).__name__}'s {name} must be a positive number, got {value!r}")
         super().__setattr__(name, value)
 

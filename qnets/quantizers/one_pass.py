@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from qnets.kernels.quantizing import masked_values, step_values
-from qnets.quantizers.fast import Rule, ordered_like, refuse_second_derivative, run_kernel
+from qnets.kernels.rule import Rule
+from qnets.quantizers.fast import ordered_like, readable_gradient
+from qnets.quantizers.launch import run_kernel
 
 
 def step(x: Tensor, rule: Rule, mask: Tensor | None = None) -> Tensor:
@@ -28,7 +30,7 @@ class StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        refuse_second_derivative()
+        gradient = readable_gradient(gradient)
         passed = gradient.new_empty_strided(gradient.shape, ctx.strides)
         _run(masked_values, ordered_like(gradient, ctx.strides), passed, *ctx.saved_tensors)
         return passed, None

@@ -1,13 +1,14 @@
 """Rounding rules that treat each element alone, and so suit weights and activations alike."""
 
 import math
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor, nn
 
+from qnets.kernels.rule import Rule
 from qnets.quantizers.base import Quantizer, along
 from qnets.quantizers.estimators import Estimator
-from qnets.quantizers.fast import Steps
 
 
 class Sign(Quantizer):
@@ -18,8 +19,8 @@ class Sign(Quantizer):
     def quantize(self, x: Tensor) -> Tensor:
         return x.clone().lt_(0).mul_(-2).add_(1)  # comparing in place keeps the dtype, and so the vector code
 
-    def _steps(self) -> Steps:
-        return Steps(0, 0, -1, 1, 1)
+    def _rule(self) -> Rule:
+        return Rule(middle=1.0)
 
 
 class Heaviside(Quantizer):
@@ -30,8 +31,8 @@ class Heaviside(Quantizer):
     def quantize(self, x: Tensor) -> Tensor:
         return x.clone().gt_(0)
 
-    def _steps(self) -> Steps:
-        return Steps(0, 0, 0, 0, 1)
+    def _rule(self) -> Rule:
+        return Rule(low=0.0)
 
 
 class Binarize(Quantizer):
@@ -41,9 +42,9 @@ class Binarize(Quantizer):
 
     def __init__(self, threshold: float = 0.0, estimator: Estimator | float | None = None) -> None:
         super().__init__(estimator)
-        if not (isinstance(threshold, int | float) and math.isfinite(threshold)):
+        if not (isinstance(threshold, Real) and math.isfinite(threshold)):
             raise ValueError(f"Binarize's threshold must be a finite number, got {threshold!r}")
-        self.threshold = threshold
+        self.threshold: float = float(threshold)
 
     def quantize(self, x: Tensor) -> Tensor:
         return x.clone().gt_(self.threshold).mul_(2).sub_(1)
@@ -51,8 +52,8 @@ class Binarize(Quantizer):
     def slope(self, x: Tensor) -> Tensor:
         return self.estimator.slope(x - self.threshold)
 
-    def _steps(self) -> Steps | None:
-        return None if self.threshold else Steps(0, 0, -1, -1, 1)  # the kernel's gradient is centred on zero
+    def _rule(self) -> Rule | None:
+        return None if self.threshold else Rule(middle=-1.0)  # the kernel's gradient is centred on zero
 
     def extra_repr(self) -> str:
         return f"threshold={self.threshold}, {super().extra_repr()}"
@@ -65,16 +66,16 @@ class Ternary(Quantizer):
 
     def __init__(self, threshold: float = 0.05, estimator: Estimator | float | None = None) -> None:
         super().__init__(estimator)
-        if not (isinstance(threshold, int | float) and 0 <= threshold < math.inf):
+        if not (isinstance(threshold, Real) and 0 <= threshold < math.inf):
             raise ValueError(f"Ternary's first argument is its threshold, a number from 0 up, got {threshold!r}")
-        self.threshold = threshold
-        self.init_bound = 2 * threshold  # half of the weights start non-zero, however wide the layer
+        self.threshold: float = float(threshold)
+        self.init_bound = 2 * self.threshold  # half of the weights start non-zero, however wide the layer
 
     def quantize(self, x: Tensor) -> Tensor:
         return ternarize(x, self.threshold)
 
-    def _steps(self) -> Steps:
-        return Steps(-self.threshold, self.threshold, -1, 0, 1)
+    def _rule(self) -> Rule:
+        return Rule(-float(self.threshold), float(self.threshold))
 
     def extra_repr(self) -> str:
         return f"threshold={self.threshold}, {super().extra_repr()}"
@@ -127,6 +128,6 @@ class DoReFa(Quantizer):
 
 def steps_of(bits: int) -> int:
     """The number of steps between the levels of a `bits`-bit quantizer."""
-    if not (isinstance(bits, int) and 1 <= bits <= 8):
+    if not (isinstance(bits, Integral) and 1 <= bits <= 8):
         raise ValueError(f"bits must be a whole number from 1 to 8, got {bits!r}")
-    return 2**bits - 1
+    return 2 ** int(bits) - 1

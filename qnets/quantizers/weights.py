@@ -1,6 +1,8 @@
 """Quantizers that look at a whole weight tensor, and so suit weights only."""
 
 import copy
+import math
+from numbers import Real
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +16,13 @@ class AdaptiveTernary(Quantizer):
     """Ternary Weight Networks (Li et al., 2016): ternary at the threshold ratio·mean|w| of the whole tensor."""
 
     levels = (-1.0, 0.0, 1.0)
+    sees_whole_tensor = True
 
     def __init__(self, ratio: float = 0.7, estimator: Estimator | float | None = None) -> None:
         super().__init__(estimator)
-        self.ratio = ratio
+        if not (isinstance(ratio, Real) and 0 <= ratio < math.inf):
+            raise ValueError(f"AdaptiveTernary's ratio must be a number from 0 up, got {ratio!r}")
+        self.ratio: float = float(ratio)
 
     def quantize(self, x: Tensor) -> Tensor:
         return ternarize(x, self.ratio * x.abs().mean())
@@ -83,6 +88,7 @@ class AbsMean(ScalingQuantizer):
     """
 
     levels = (-1.0, 0.0, 1.0)
+    sees_whole_tensor = True
 
     def __init__(self, estimator: Estimator | float = float("inf")) -> None:
         super().__init__(estimator)
@@ -100,6 +106,8 @@ class DoReFaWeights(ScalingQuantizer):
 
     `levels` holds them as the odd integers from −n to n, where n = 2^bits − 1, and the scale is 1 / n.
     """
+
+    sees_whole_tensor = True
 
     def __init__(self, bits: int = 2, estimator: Estimator | float | None = None) -> None:
         super().__init__(estimator)

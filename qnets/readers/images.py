@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+ONLY_IDENTIFIED = {"BUFR", "GRIB", "HDF5", "MPEG"}  # Pillow opens these, but cannot decode them
+
 
 def visible(name: str) -> bool:
     """False for what systems and tools leave in folders: .DS_Store, ._photo.jpg, __MACOSX and the like."""
@@ -15,7 +17,8 @@ def visible(name: str) -> bool:
 
 def image_paths(folder: Path) -> list[Path]:
     """The image files in and below a folder, sorted. HEIC counts, so that lacking its plugin is an error."""
-    suffixes = (".heic", *(suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN))
+    kinds = Image.registered_extensions()
+    suffixes = (".heic", *(suffix for suffix, kind in kinds.items() if kind in Image.OPEN.keys() - ONLY_IDENTIFIED))
     found = []
     for parent, folders, names in os.walk(folder, onerror=_raise):
         folders[:] = sorted(filter(visible, folders))
@@ -47,6 +50,8 @@ def _read(path: Path, size: tuple[int, int] | None, channels: int | None) -> np.
         image: Image.Image
         with Image.open(path) as image:
             ImageOps.exif_transpose(image, in_place=True)
+        if image.mode == "F":
+            raise ValueError("its pixels are floats, which have no fixed range; save it with 8 or 16 bits")
         if image.mode.startswith("I"):  # 16 bits, which convert() would clip and not scale
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:  # as a viewer shows it; the colour under a clear pixel is arbitrary

@@ -1,12 +1,21 @@
 """CSV files of numbers."""
 
+import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
-from qnets.files import StrPath
+from qnets.files import StrPath, replacing
+
+EMPTY_CELLS = ["", "?", "NA", "N/A", "n/a", "NULL", "null", "#N/A", "#DIV/0!", "#NUM!", "#VALUE!"]
+# The guess at the rest is slow, so it sees few rows.
+DIALECT: dict[str, Any] = {"quotechar": '"', "comment": "", "na_values": EMPTY_CELLS, "sample_size": 256}
+NUMBERED_COLUMNS = re.compile(r"\W?0\W1\W2\W3(?![.\d])")  # pandas' header for columns that have no names
+NUMBERS = re.compile(r"[-+]?[.\d][-+.\deE]*[,;\t]")
 
 
 @dataclass(frozen=True)
@@ -34,22 +43,10 @@ class Table:
 
 
 def read_table(path: StrPath, keep_empty_rows: bool = False) -> Table:
-    """Reads a UTF-8 CSV file. DuckDB works out the delimiter, the quoting, and any title rows above the header."""
-    import duckdb
-
+    """Reads a UTF-8 CSV file. DuckDB works out the delimiter, and any title rows above the header."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no file {path}")
-    try:
-        with TemporaryDirectory() as folder, duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
-            tidy = Path(folder, "table.csv")  # mixed line ends and lines of spaces would mislead DuckDB's guess
-            with Path(path).open(encoding="utf-8-sig") as source, tidy.open("w", encoding="utf-8") as target:
-                target.writelines(line for line in source if not line.isspace())
-            # The guess is slow, so it sees few rows. With no integer type, a later 2.5 cannot be rounded to fit.
-            read = database.read_csv(
-                str(tidy), sample_size=256, auto_type_candidates=["DOUBLE", "VARCHAR"]
-            ).fetchnumpy()
-    except (duckdb.Error, UnicodeDecodeError) as error:
-        raise ValueError(f"cannot read {path} as UTF-8 CSV: {' '.join(str(error).split())[:300]}") from error
+    read = _parse(path)
     names, columns = list(read), [np.ma.asarray(column) for column in read.values()]
     empty = np.array([np.ma.getmaskarray(column) for column in columns])
     filled = np.asarray(~empty.all(0) | keep_empty_rows)
@@ -61,6 +58,30 @@ def read_table(path: StrPath, keep_empty_rows: bool = False) -> Table:
     if not filled.any():
         raise ValueError(f"{path} has no rows of data")
     return Table(path, {name.strip().lower(): column[filled] for name, column in zip(names, columns, strict=True)})
+
+
+def _parse(path: StrPath) -> dict[str, Any]:
+    import duckdb
+
+    try:
+        # Mixed line ends and lines of spaces would mislead DuckDB's guess, so it gets a tidy copy.
+        with Path(path).open(encoding="utf-8-sig") as source:
+            lines = [line for line in source if line.strip(" \n")] or [""]
+        is_numbered = bool(NUMBERED_COLUMNS.match(lines[0]))
+        with TemporaryDirectory() as folder, duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+            with replacing(tidy := Path(folder, "table.csv")) as file:
+                file.writelines(map(str.encode, lines))
+            parse = functools.partial(database.read_csv, str(tidy), header=is_numbered or None, **DIALECT)
+            try:  # with no integer type, a 2.5 far down a column cannot be rounded to fit
+                read = parse(auto_type_candidates=["DOUBLE", "VARCHAR"]).fetchnumpy()
+            except duckdb.ConversionException:  # text far down a column, which may be one to ignore
+                read = parse(all_varchar=True).fetchnumpy()
+    except (duckdb.Error, UnicodeDecodeError) as error:
+        raise ValueError(f"cannot read {path} as UTF-8 CSV: {' '.join(str(error).split())[:300]}") from error
+    is_first_dropped = len(next(iter(read.values()))) < len(lines)
+    if is_first_dropped and NUMBERS.match(lines[0]) and not is_numbered:
+        raise ValueError(f"{path} begins with numbers, and not with names, but its rows differ in length or in kind")
+    return read
 
 
 def whole_numbers(table: Table, names: list[str], largest: int) -> np.ndarray:

@@ -5,14 +5,19 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
+from qnets.checks import whole_number
+from qnets.data import Batches
 from qnets.layers import QuantLayer
+from qnets.layers.base import quantized_layers
 from qnets.layers.inspection import check_module
-from qnets.optim import default_optimizer
+from qnets.optim import Bop, default_optimizer
 
 
-def check_arguments(model: Any, train: Any, test: Any, epochs: Any, schedule_by: Any, train_rows: Any) -> None:
+def check_arguments(
+    model: Any, train: Any, test: Any, epochs: Any, schedule_by: Any = None, train_rows: Any = None
+) -> None:
     """Names a mistake before any work is done."""
     check_module(model)
     for name, data in ("train", train), ("test", () if test is None else test):
@@ -24,12 +29,14 @@ def check_arguments(model: Any, train: Any, test: Any, epochs: Any, schedule_by:
             raise TypeError(
                 f"{name} must be an iterable of (x, y) batches, such as a DataLoader, got {type(data).__name__}"
             )
-    if not (isinstance(epochs, int) and epochs >= 0):
-        raise ValueError(f"epochs must be a whole number from 0 up, got {epochs!r}")
+    names = [getattr(data, "classes", None) for data in (train, test)]
+    if all(isinstance(data, Batches) and data.classes for data in (train, test)) and names[0] != names[1]:
+        raise ValueError(f"train's classes are {names[0]} and test's {names[1]}, so their labels differ in meaning")
+    whole_number("epochs", epochs, least=0)
     if schedule_by not in (None, "epoch", "batch"):
         raise ValueError(f'schedule_by must be "epoch" or "batch", got {schedule_by!r}')
-    if train_rows is not None and train_rows < 1:
-        raise ValueError(f"train_rows must be positive, or None for all, got {train_rows!r}")
+    if train_rows is not None:
+        whole_number("train_rows", train_rows)
     for name, layer in model.named_modules():
         if isinstance(layer, QuantLayer) and layer.weight.element_size() < 4:
             raise TypeError(
@@ -37,20 +44,38 @@ def check_arguments(model: Any, train: Any, test: Any, epochs: Any, schedule_by:
             )
 
 
+def check_functions(loss: Any, callback: Any) -> None:
+    if isinstance(loss, type) or not callable(loss):
+        raise TypeError(f"loss must be a function or a module instance, such as nn.CrossEntropyLoss(), got {loss!r}")
+    if not (callback is None or callable(callback)):
+        raise TypeError(f"callback must be one function of the history, got {callback!r}")
+
+
 def optimizer_and_scheduler(
-    model: nn.Module, optimizer: Any, scheduler: Any, steps: int
+    model: nn.Module, optimizer: Any, scheduler: Any, schedule_by: str | None, steps: int
 ) -> tuple[Optimizer, LRScheduler | None]:
     """Makes whichever was given as a function, and checks that they belong to each other and to the model."""
     if optimizer is None:
         optimizer = default_optimizer(model, steps)
-    elif not isinstance(optimizer, Optimizer):
-        optimizer = optimizer(model.parameters())
-    elif set(model.parameters()).isdisjoint(p for group in optimizer.param_groups for p in group["params"]):
+    optimizer = _made("optimizer", optimizer, Optimizer, model.parameters())
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if held.isdisjoint(model.parameters()):
         raise ValueError("the optimizer holds none of this model's parameters; was it made for another model?")
-    elif optimizer.state:
+    latent = {layer.weight for layer in quantized_layers(model).values()}
+    if isinstance(optimizer, Bop) and latent and not held <= latent:
+        raise ValueError("Bop would set float parameters to ±1 too; pass optimizer=Bop.for_model(model)")
+    if optimizer.state:
         optimizer.load_state_dict(optimizer.state_dict())  # which moves its state to its parameters' device
-    if scheduler is not None and not isinstance(scheduler, LRScheduler):
-        scheduler = scheduler(optimizer)
+    scheduler = scheduler and _made("scheduler", scheduler, LRScheduler, optimizer)
     if scheduler is not None and scheduler.optimizer is not optimizer:
         raise ValueError("the scheduler belongs to another optimizer; pass that one as optimizer=")
+    if isinstance(scheduler, OneCycleLR) and schedule_by != "epoch" and scheduler.total_steps < steps:
+        raise ValueError(f"OneCycleLR has {scheduler.total_steps} steps, and the run takes {steps}")
     return optimizer, scheduler
+
+
+def _made(name: str, given: Any, kind: type, argument: Any) -> Any:
+    made = given(argument) if callable(given) and not isinstance(given, kind) else given
+    if not isinstance(made, kind):
+        raise TypeError(f"{name} must be a torch {kind.__name__}, or a function that makes one, got {given!r}")
+    return made

@@ -1,8 +1,10 @@
 """A run's state at the end of an epoch, as a file that `torch.load(weights_only=True)` opens."""
 
+import io
 import zipfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +22,9 @@ from qnets.training.ranks import Ranks
 VERSION = 1
 # Settings that make two modules different though their tensors have the same shapes.
 SETTINGS = (
-    "threshold",
-    "bits",
-    "ratio",
-    "kernel_size",
-    "stride",
-    "padding",
-    "dilation",
-    "groups",
-    "pad_value",
-    "weight_lims",
-    "p",
-    "estimator",
-    "function",
-)
+    "threshold", "bits", "ratio", "kernel_size", "stride", "padding", "dilation", "groups", "pad_value", "weight_lims",
+    "p", "estimator", "function",
+)  # fmt: skip
 
 
 @dataclass
@@ -43,6 +34,7 @@ class RunState:
     model: nn.Module
     optimizer: Optimizer
     scheduler: LRScheduler | None
+    settings: dict[str, Any]  # others that a resumed run must share, by their description
     seed: int
     history: History
     stopped: bool = False
@@ -69,14 +61,16 @@ class RunState:
             "history": asdict(self.history),
             "stopped": self.stopped,
         }
+        content = io.BytesIO()  # torch.save would garble the error of a full disk
+        torch.save(state, content)
         with replacing(path) as file:
-            torch.save(state, file)
+            file.write(content.getbuffer())
 
     def restore(self, path: StrPath) -> None:
         """Takes up the run in the file, after making sure that it is whole and is this run."""
         state = _read(Path(path))
         for name, ours in self._identity().items():
-            if state["identity"][name] != ours:
+            if state["identity"].get(name, ours) != ours:
                 raise ValueError(f"{path} is the checkpoint of another {name}; give this run a new path")
         self.model.load_state_dict(state["model"])
         self._set_estimators(state["estimators"])
@@ -103,6 +97,7 @@ class RunState:
             "model": [modules, shapes],
             "optimizer": [type(self.optimizer).__name__, groups],
             "scheduler": type(self.scheduler).__name__,
+            **self.settings,
         }
 
 
@@ -117,7 +112,7 @@ def _described(setting: Any) -> str:
 
 def _numbers(estimator: Any) -> dict[str, float]:
     """The fields that a callback may have changed between epochs."""
-    return {name: _without_numpy(value) for name, value in vars(estimator).items() if isinstance(value, int | float)}
+    return {name: _without_numpy(value) for name, value in vars(estimator).items() if isinstance(value, Real)}
 
 
 def _without_numpy(state: Any) -> Any:

@@ -1,8 +1,6 @@
 """Where a run computes, and in what format."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,6 +24,18 @@ def choose_device(device: torch.device | str = "auto") -> torch.device:
     return torch.device(device)
 
 
+@contextmanager
+def seeded_generators(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds the CPU's generator and this device's, and then puts them back. `torch.manual_seed` would reset all."""
+    accelerators = [] if device.type in ("cpu", "meta") else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cpu"):
+        torch.default_generator.manual_seed(seed)
+        for accelerator in accelerators:
+            state = torch.Generator(accelerator).manual_seed(seed).get_state()
+            torch.get_device_module(accelerator).set_rng_state(state, accelerator)
+        yield
+
+
 def resident(data: Any, device: torch.device) -> Any:
     """Moves in-memory data to a CUDA device, if it leaves three quarters of the free memory for the model."""
     if device.type == "cuda" and isinstance(data, Batches) and data.x.nbytes < torch.cuda.mem_get_info(device)[0] / 4:
@@ -45,21 +55,6 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-@contextmanager
-def reusing_memory() -> Iterator[None]:
-    """Has glibc keep freed memory for the next step. Getting it back from the system can take half of a step's time."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-    libc.mallopt(mmap_threshold, 2**25)
-    libc.mallopt(trim_threshold, 2**31 - 1)
-    try:
-        yield
-    finally:
-        libc.mallopt(trim_threshold, 2**26)  # the pair at which glibc's own adjustment ends
 
 
 def best_layout(model: Any, x: Tensor) -> Callable[[Tensor], Tensor]:

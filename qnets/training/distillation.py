@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from qnets.layers.inspection import evaluating
+from qnets.layers.inspection import check_module, evaluating
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Teacher:
     weight: float = 0.5
 
     def __post_init__(self) -> None:
+        check_module(self.model)
         if not (self.temperature > 0 and 0 <= self.weight <= 1):
             raise ValueError(f"expected temperature > 0 and weight in [0, 1], got {self.temperature} and {self.weight}")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qnets.data import Batches
-from qnets.layers.inspection import as_input
+from qnets.tensors import as_tensor
 from qnets.training.devices import send
 
 Batch = tuple[Tensor, Tensor]
@@ -22,7 +22,7 @@ def batches(data: Data, device: torch.device) -> Iterator[Batch]:
                 f"expected an iterable of (x, y) batches, but it gave a {type(batch).__name__}; "
                 "for whole arrays use qnets.data.Batches(x, y)"
             )
-        x, y = map(as_input, batch)
+        x, y = map(as_tensor, batch)
         if not x.ndim or not y.ndim or len(x) != len(y):
             raise ValueError(
                 f"expected a batch with one label for each row, got shapes {tuple(x.shape)} and {tuple(y.shape)}; "

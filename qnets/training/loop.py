@@ -14,15 +14,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 from tqdm.auto import tqdm
 
-from qnets.files import StrPath
-from qnets.optim import default_schedule, smoothed_cross_entropy
-from qnets.training.arguments import check_arguments, optimizer_and_scheduler
+from qnets.files import StrPath, check_writable
+from qnets.optim.recipe import default_loss, default_schedule
+from qnets.training.arguments import check_arguments, check_functions, optimizer_and_scheduler
 from qnets.training.checkpoint import RunState
-from qnets.training.devices import choose_device, has_convolutions, has_fast_bfloat16, resident, reusing_memory
+from qnets.training.devices import choose_device, has_convolutions, has_fast_bfloat16, resident, seeded_generators
 from qnets.training.distillation import Teacher
 from qnets.training.epoch import Stepper
 from qnets.training.feeding import Data, Sample
 from qnets.training.history import History
+from qnets.training.memory import reusing_memory
 from qnets.training.meter import Loss
 from qnets.training.metrics import settle_batchnorms
 from qnets.training.ranks import Ranks, whole
@@ -77,15 +78,16 @@ def train_model(
         progress: Whether to show a bar. It shows on a terminal or in a notebook, never in a log.
     """
     check_arguments(model, train, test, epochs, schedule_by, train_rows)
+    check_functions(loss, callback)
     device = choose_device(device)
     ranks = Ranks.join(device)
     model.to(device)
     train, test = resident(train, device), resident(whole(test), device)
-    teacher = Teacher(teacher) if isinstance(teacher, nn.Module) else teacher
+    teacher = teacher if teacher is None or isinstance(teacher, Teacher) else Teacher(teacher)
     for helper in (loss, teacher and teacher.model):
         if isinstance(helper, nn.Module):
             helper.to(device)
-    smoothed = smoothed_cross_entropy if optimizer is None and loss is cross_entropy else loss
+    smoothed = default_loss if optimizer is None and loss is cross_entropy else loss
     settle = optimizer is None if settle is None else settle
     bfloat16 = has_fast_bfloat16(device) and has_convolutions(model) if bfloat16 is None else bfloat16
     seed = ranks.first(int(torch.randint(2**31, ()) if seed is None else seed))
@@ -94,9 +96,15 @@ def train_model(
 
     if optimizer is None and scheduler is None:
         scheduler, schedule_by = lambda made: default_schedule(made, epochs * steps), "batch"
-    optimizer, scheduler = optimizer_and_scheduler(model, optimizer, scheduler, epochs * steps)
+    optimizer, scheduler = optimizer_and_scheduler(model, optimizer, scheduler, schedule_by, epochs * steps)
     by_batch = schedule_by == "batch" if schedule_by else isinstance(scheduler, OneCycleLR | CyclicLR)
-    run = RunState(model, optimizer, scheduler, seed, History())
+    settings = {
+        "number of batches in an epoch": operator.length_hint(train) if by_batch else 0,
+        "choice of test= and record_flips=": [test is not None, record_flips],
+    }
+    run = RunState(model, optimizer, scheduler, settings, seed, History())
+    if checkpoint and ranks.rank == 0:
+        check_writable(checkpoint)
     if checkpoint and ranks.first(Path(checkpoint).exists()):
         run.restore(checkpoint)
         if run.history.epochs > epochs:
@@ -138,8 +146,7 @@ def train_model(
 @contextmanager
 def _seeded(seed: int, epoch: int, train: Any, device: torch.device) -> Iterator[None]:
     """Makes an epoch depend on (seed, epoch) alone: on every rank, and whether or not the run was resumed."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(epoch_seed := hash((seed, epoch)))
+    with seeded_generators(epoch_seed := hash((seed, epoch)), device):
         for source in (train, getattr(train, "sampler", None)):
             if set_epoch := getattr(source, "set_epoch", None):
                 set_epoch(epoch)

@@ -14,6 +14,17 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 BATCHES_AT_ONCE = 16
 
 
+def hides_bad_input(model: Any) -> bool:
+    """Whether NaN must be looked for. A packed model checks its own input, and to a FeatureQuantizer it is missing."""
+    return isinstance(model, nn.Module) and not any(isinstance(part, FeatureQuantizer) for part in model.modules())
+
+
+def check_logits(logits: Any, rows: int) -> None:
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != rows or logits.shape[1] < 2:
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise ValueError(f"expected the model to return logits shaped ({rows}, classes), two or more, got {found}")
+
+
 class Meter:
     """Totals stay on the device until `read`, so that an accelerator never waits for the host within an epoch."""
 
@@ -23,16 +34,11 @@ class Meter:
         self.counts = torch.zeros(2, dtype=torch.int64, device=device)  # correct predictions, bad labels
         self.sums = torch.zeros(2, device=device)  # of the loss, and of the inputs times zero
         self._waiting: list[tuple[Tensor, ...]] = []
-        # A packed model checks its own input, and to a FeatureQuantizer NaN means missing.
-        self.checks_input = isinstance(model, nn.Module) and not any(
-            isinstance(module, FeatureQuantizer) for module in model.modules()
-        )
+        self.checks_input = hides_bad_input(model)
 
     def add(self, x: Tensor, logits: Tensor, y: Tensor) -> Tensor:
         """Counts a batch and returns its mean loss."""
-        if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(y):
-            found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise ValueError(f"expected the model to return logits shaped ({len(y)}, classes), got {found}")
+        check_logits(logits, len(y))
         self.classes = logits.shape[1]
         if y.ndim != 1 and y.shape != logits.shape:
             raise ValueError(f"expected labels shaped (N,), or one-hot (N, {self.classes}), got {tuple(y.shape)}")

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from qnets.layers.inspection import as_input, device_of, evaluating
+from qnets.checks import whole_number
+from qnets.layers.inspection import check_finite, device_of, evaluating
+from qnets.tensors import as_input, as_tensor
 from qnets.training.devices import best_layout, send
 from qnets.training.feeding import Data, batches
-from qnets.training.meter import Loss, Meter
+from qnets.training.meter import Loss, Meter, check_logits, hides_bad_input
 from qnets.training.ranks import ALONE, Ranks
 
 
@@ -19,20 +21,33 @@ def accuracy(model: Any, data: Data) -> float:
 
     The model runs where it is, in evaluation mode and without autocast, and is left as it was.
     """
+    _check_model(model)
     return evaluate(model, data, cross_entropy, "the data")[1]
 
 
 def predict(model: Any, x: Any, *, batch_size: int = 256) -> Tensor:
     """The predicted class (N,) of each row of `x`, on the CPU. The model runs as in `accuracy`."""
-    device = device_of(model)
+    _check_model(model)
+    device, classes, checks_input = device_of(model), [], hides_bad_input(model)
     with evaluating(model):
-        return torch.cat([model(send(part, device)).argmax(1).cpu() for part in as_input(x).split(batch_size)])
+        for part in map(as_input, as_tensor(x).split(whole_number("batch_size", batch_size))):
+            if checks_input and not part.sum(dtype=torch.float32).isfinite():
+                raise ValueError("x has non-finite inputs (NaN or infinity), which a quantizer would hide")
+            logits = model(send(part, device))
+            check_logits(logits, len(part))
+            classes.append(logits.argmax(1).cpu())
+    return torch.cat(classes)
+
+
+def _check_model(model: Any) -> None:
+    if not callable(model):
+        raise TypeError(f"expected a model and then data, but the model is a {type(model).__name__}")
+    if isinstance(model, torch.nn.Module):
+        check_finite(model)
 
 
 def evaluate(model: Any, data: Data, loss: Loss, place: str, ranks: Ranks = ALONE) -> tuple[float, float, int]:
     """(mean loss, accuracy, rows). Each rank takes a share of each batch."""
-    if not callable(model):
-        raise TypeError(f"expected a model and then data, but the model is a {type(model).__name__}")
     meter = Meter(model, loss, device_of(model), place)
     with evaluating(model):
         for x, y in _arranged(model, data):

@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from qnets.layers import Normalize, Normalized, QuantDense
 from qnets.quantizers import STE, Binarize, Heaviside, Identity, PolynomialSTE, Quantizer, Sign, Ternary
-from qnets.quantizers.fast import Tape, can_be_skipped, kernels_can_read, recording
+from qnets.quantizers.fast import HOOKS, can_be_skipped, kernels_can_read, readable_gradient
+from qnets.quantizers.launch import Tape, recording
 
 # What these compute depends only on their tensors and their attributes.
 PREDICTABLE = {
@@ -28,10 +29,7 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_
 
 
 class Replayed:
-    """Stands for a model in training, and calls it whenever the tapes might not do as it would.
-
-    The gradients that it gives are overwritten by the next step's.
-    """
+    """Stands for a model in training, and calls it whenever the tapes might not do as it would."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.parameters = model, [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -41,11 +39,16 @@ class Replayed:
         self._backward: Tape = []
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._is_usable and not self._forward:
-            self._is_usable = _is_predictable(self.model) and self._suits(x) and self._record_forward(x)
-        elif self._is_usable:
-            self._is_usable = bool(self._backward) and self._is_as_recorded(x) and self._replay_forward(x)
+        self._is_usable = self._is_usable and self._fill_logits(x)
         return _Passes.apply(self, *self.parameters) if self._is_usable else self.model(x)
+
+    def _fill_logits(self, x: Tensor) -> bool:
+        """Records or replays the forward pass, and tells whether it could."""
+        if self._forward:
+            return bool(self._backward) and self._is_as_recorded(x) and self._replay_forward(x)
+        if can_record := _is_predictable(self.model) and self._suits(x):
+            self._record_forward(x)
+        return can_record
 
     def _suits(self, x: Tensor) -> bool:
         weights = [layer.weight for layer in self.model.modules() if isinstance(layer, QuantDense)]
@@ -53,7 +56,7 @@ class Replayed:
         is_ordinary = kernels_can_read(x, *self._tensors) and x.dtype == torch.float32 and not x.requires_grad
         return is_ordinary and 0 < largest <= MOST_ELEMENTS
 
-    def _record_forward(self, x: Tensor) -> bool:
+    def _record_forward(self, x: Tensor) -> None:
         self._x, self._recorded = x.clone(), self._situation(x)
         self._tables = _tables_of_settings(self.model)
         self._settings = _values_in(self._tables)
@@ -61,7 +64,6 @@ class Replayed:
         self._statistics = [(buffer.numpy(), buffer.numpy().copy()) for norm in norms for buffer in norm.buffers()]
         with recording(self._forward), _Recorder(self._forward):
             self.logits = self.model(self._x)
-        return True
 
     def _situation(self, x: Tensor) -> list[Any]:
         return [x.shape, x.dtype, x.requires_grad, *((t.data_ptr(), t.requires_grad) for t in self._tensors)]
@@ -75,12 +77,14 @@ class Replayed:
     def _replay_forward(self, x: Tensor) -> bool:
         """False, with the model as it was, if the values call for other kernels: a first zero among signs, say."""
         self._x.copy_(x)
+        randomness = torch.get_rng_state()
         for statistic, before in self._statistics:
             before[...] = statistic
         if _replay(self._forward):
             return True
         for statistic, before in self._statistics:
             statistic[...] = before
+        torch.set_rng_state(randomness)
         return False
 
     def gradients(self, to_logits: Tensor) -> Iterable[Tensor | None]:
@@ -92,7 +96,7 @@ class Replayed:
         else:
             self._to_logits.copy_(to_logits)
             _replay(self._backward)
-        return (gradient if gradient is None else gradient.detach() for gradient in self._gradients)
+        return (gradient if gradient is None else gradient.clone() for gradient in self._gradients)
 
 
 class _Passes(torch.autograd.Function):
@@ -105,7 +109,7 @@ class _Passes(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.replayed.gradients(gradient)
+        return None, *ctx.replayed.gradients(readable_gradient(gradient))
 
 
 class _Recorder(TorchDispatchMode):
@@ -143,6 +147,7 @@ def _parts(model: nn.Module) -> list[Any]:
 def _is_predictable(model: nn.Module) -> bool:
     return (
         all(type(part) in PREDICTABLE and getattr(part, "momentum", 0) is not None for part in _parts(model))
+        and not any(callable(value) for part in _parts(model) for value in vars(part).values())
         and all(can_be_skipped(module, type(module).forward) for module in model.modules())
         and not any(parameter._backward_hooks for parameter in model.parameters())
     )
@@ -151,7 +156,7 @@ def _is_predictable(model: nn.Module) -> bool:
 def _tables_of_settings(model: nn.Module) -> list[dict[Any, Any]]:
     """The attributes of each part, and the dictionaries among them, which hold its children, tensors and hooks."""
     attributes = [vars(part) for part in _parts(model)]
-    watched = ("_modules", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
+    watched = ("_modules", "_parameters", "_buffers", *HOOKS)
     return attributes + [table[name] for table in attributes for name in watched if name in table]
 
 

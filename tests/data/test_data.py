@@ -189,3 +189,47 @@ def test_csv_faults_are_named(spoil, message, digits, tmp_path):
 def test_a_fraction_far_down_a_column_of_integers_is_kept(tmp_path):
     (tmp_path / "long.csv").write_text("a,b\n" + "1,2\n" * 30_000 + "2.5,\n")
     np.testing.assert_array_equal(read_table(tmp_path / "long.csv").numbers(["a", "b"])[-1], [2.5, np.nan])
+
+
+ROWS = "1,2,3,4.5\n" * 5000
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        (f"a,b,c,d\n{ROWS}#N/A,1,2,3\n", 5001),
+        (f"a,b,c,d\n1,2,3,4\n#7,1,2,3\n{ROWS}", 5002),
+        (f"1,?,3,4\n{ROWS}", 5001),
+        (f"0,1,2,3\n{ROWS}", 5000),
+        (f",0,1,2,3\n{ROWS.replace('1,', '0,1,')}", 5000),
+        (f'a,b,c,d\n{ROWS}"y, z",1,2,3\n', 5001),
+        ("a\tb\n1\t4.5\n\t\n3\t4\n", 3),
+    ],
+    ids=["Excel's error", "no comment", "missing at first", "numbered", "numbered with an index", "late text", "tabs"],
+)
+def test_no_row_is_lost_or_invented(text, rows, tmp_path):
+    (tmp_path / "rows.csv").write_text(text)
+    table = read_table(tmp_path / "rows.csv", keep_empty_rows=True)
+    last = table.numbers(list(table.columns)[-1:])
+    assert len(last) == rows
+    assert 4.5 in last
+
+
+@pytest.mark.parametrize("first", ["1,2", "1,x,3,4"])
+def test_a_broken_first_row_is_not_taken_for_a_header(first, tmp_path):
+    (tmp_path / "rows.csv").write_text(f"{first}\n{ROWS}")
+    with pytest.raises(ValueError, match="rows differ"):
+        read_table(tmp_path / "rows.csv")
+
+
+def test_a_stalled_download_is_tried_again_with_more_patience(monkeypatch, tmp_path):
+    waits = []
+
+    def stall(*_, **__):
+        waits.append(socket.getdefaulttimeout())
+        raise TimeoutError
+
+    monkeypatch.setattr("torchvision.datasets.MNIST", stall)
+    with pytest.raises(data.DataUnavailableError):
+        data.mnist(tmp_path)
+    assert waits == [3, 30]

@@ -1,10 +1,12 @@
 """The fast path against the plain formula."""
 
+import functools
 import random
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from qnets import Heaviside, PolynomialSTE, QuantConv, QuantDense, Sign, SwishSTE, Ternary
 from qnets.layers import fast, plain_torch
@@ -90,12 +92,51 @@ def test_second_derivatives_name_the_way_to_get_them():
     assert layer.weight.grad.any()
 
 
-@pytest.mark.parametrize("part", ["weight_quantizer", "norm", "activation", "output_quantizer"])
+@pytest.mark.parametrize("part", ["weight_quantizer", "pool", "norm", "activation", "output_quantizer"])
 def test_a_hook_on_any_part_is_called(part):
-    layer, calls = QuantDense(64, 64, input_quantizer=Sign()), []
+    layer, calls = QuantConv(16, 16, 3, pool=2, input_quantizer=Sign()), []
     getattr(layer, part).register_forward_hook(lambda *_: calls.append(part))
-    layer(torch.randn(64, 64))
+    layer(torch.randn(16, 8, 8, 16).movedim(-1, 1))
     assert calls == [part]
+
+
+def test_a_replaced_rule_is_used():
+    class Upside:
+        def quantize(self, x):
+            return -super().quantize(x)
+
+    class Inherited(Upside, Sign):
+        pass
+
+    patched, x = Sign(), torch.randn(20, 128).sign()
+    patched.quantize = Inherited().quantize
+    for quantizer in (Inherited(), patched):
+        layer = QuantDense(128, 128, weight_quantizer=quantizer, batchnorm=False, output_quantizer=None)
+        assert torch.equal(layer(x), -x @ layer.weight.sign().T)
+
+
+def test_a_weight_of_another_width_is_an_error():
+    layer = QuantDense(64, 64)
+    layer.weight = nn.Parameter(torch.randn(64, 48))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        layer(torch.ones(32, 64))
+
+
+@pytest.mark.parametrize("module", [Sign(), QuantDense(128, 128), QuantDense(128, 128, batchnorm=False)])
+def test_gradients_that_have_no_memory_of_their_own(module):
+    x = torch.randn(128, 128).sign().requires_grad_()
+    assert not torch.autograd.grad(module(x).sgn().sum(), x)[0].any()
+    look_up = functools.partial(nn.functional.embedding, torch.tensor([1, 5]))
+    sparse, dense = (torch.autograd.grad(look_up(module(x), sparse=s).sum(), x) for s in (True, False))
+    torch.testing.assert_close(sparse, dense)
+    with pytest.raises(RuntimeError, match="plain_torch"):
+        torch.autograd.grad(module(x), x, torch.ones(2, 128, 128), is_grads_batched=True)
+
+
+def test_torchs_counters_see_the_product():
+    with FlopCounterMode(display=False) as counter:
+        QuantDense(64, 32)(torch.ones(16, 64))
+    assert counter.get_total_flops() == 2 * 16 * 64 * 32
 
 
 @pytest.mark.parametrize("limit", [None, 1])
@@ -103,6 +144,6 @@ def test_helper_threads_give_the_same_numbers_as_openmp(monkeypatch, limit):
     torch.manual_seed(0)
     layer, x = QuantConv(40, 40, 3, padding=1, input_quantizer=Sign()), torch.randn(40, 9, 9, 40).movedim(-1, 1)
     expected = outputs_and_gradients(layer, x)
-    monkeypatch.setattr("qnets.quantizers.fast._openmp_parallel", None)
+    monkeypatch.setattr("qnets.quantizers.launch._openmp_parallel", None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: limit or 3)
     assert all(map(torch.equal, outputs_and_gradients(layer, x), expected))

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from qnets import QuantDense, Sign
-from qnets.optim import AdaBelief, Bop, Muon, smoothed_cross_entropy
+from qnets.optim import AdaBelief, Bop, Muon
+from qnets.optim.recipe import default_loss
 
 
 def test_adabelief_takes_the_papers_steps():
@@ -74,9 +75,9 @@ def test_muon_steps_along_the_gradients_singular_vectors_evenly(shape):
 
 
 @pytest.mark.parametrize("one_hot", [False, True])
-def test_smoothed_cross_entropy_is_torchs(one_hot):
+def test_the_default_loss_is_torchs_smoothed_one(one_hot):
     logits, labels = torch.randn(9, 5, requires_grad=True), torch.randint(5, (9,))
-    found = smoothed_cross_entropy(logits, torch.eye(5)[labels] if one_hot else labels)
+    found = default_loss(logits, torch.eye(5)[labels] if one_hot else labels)
     wanted = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.05)
     torch.testing.assert_close(found, wanted)
     torch.testing.assert_close(torch.autograd.grad(found, logits), torch.autograd.grad(wanted, logits))

@@ -6,6 +6,7 @@ from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
 import qnets
+from qnets.layers import inspection
 from qnets.training import devices
 from qnets.training.arguments import optimizer_and_scheduler
 from qnets.training.epoch import Stepper
@@ -33,7 +34,7 @@ def test_a_users_optimizer_state_follows_the_model(tiny, monkeypatch):
     tiny(torch.randn(4, 8)).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
-    optimizer_and_scheduler(tiny.to(META), optimizer, None, 1)
+    optimizer_and_scheduler(tiny.to(META), optimizer, None, None, 1)
     assert {state["exp_avg"].device for state in optimizer.state.values()} == {META}
 
 
@@ -62,3 +63,12 @@ def test_the_whole_path_on_cuda(digits, streamed, tmp_path):
     assert qnets.accuracy(packed, test) == pytest.approx(history.test_acc[-1], abs=0.005)
     assert qnets.summary(model, x).parameters[1] > 0
     assert len(qnets.plots.image_grid(x, y).axes) == 64
+
+
+def test_turning_tf32_off_leaves_both_of_torchs_flags_readable(monkeypatch):
+    monkeypatch.setattr(inspection, "device_of", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(torch.amp, "is_autocast_available", lambda _: False)
+    with inspection.evaluating(None):
+        assert not torch.backends.cudnn.allow_tf32
+        assert torch.backends.cudnn.conv.fp32_precision != "tf32"
+    assert torch.backends.cudnn.allow_tf32

@@ -52,6 +52,20 @@ def test_a_later_batch_may_hold_more_than_signs(monkeypatch, value):
     assert assert_same_as_direct(monkeypatch, model, data) == 4
 
 
+def test_falling_back_draws_no_noise_twice(monkeypatch):
+    data = [(x if number == 3 else x.abs(), y) for number, (x, y) in enumerate(some_batches())]
+    model = nn.Sequential(nn.Dropout(0.1), QuantDense(90, 10, input_quantizer=qnets.Ternary(), output_quantizer=None))
+    assert assert_same_as_direct(monkeypatch, model, data) == 4
+
+
+def test_an_optimizer_may_keep_its_gradients(monkeypatch):
+    class Keeping(torch.optim.SGD):
+        def zero_grad(self):
+            super().zero_grad(set_to_none=False)
+
+    assert assert_same_as_direct(monkeypatch, NETWORKS["mlp"](), some_batches(), lambda _: {"optimizer": Keeping}) == 10
+
+
 CHANGES = {
     "width": lambda layer: setattr(layer.output_quantizer.estimator, "width", 0.1),
     "quantizer": lambda layer: setattr(layer, "weight_quantizer", Sign()),

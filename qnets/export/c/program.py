@@ -83,6 +83,11 @@ def to_c(packed: PackedModel, path: StrPath, *, name: str | None = None) -> tupl
     source_path, header_path = Path(f"{base}.c"), Path(f"{base}.h")
     if re.search(r"""["'\\]|\?\?""", header_path.name) or not header_path.name.isprintable():
         raise ValueError(f"C cannot #include a file named {header_path.name!r}; choose a plainer name")
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name the source file, as in digits.c")
+    for unnamed in {source_path, header_path} - {Path(path)}:
+        if unnamed.is_file() and b"Written by qnets" not in unnamed.read_bytes():
+            raise FileExistsError(f"{unnamed} is in the way, and qnets did not write it; choose another name")
     source, header = _program(graph, identifier(name or source_path.stem), header_path.name)
     with replacing(source_path) as source_file, replacing(header_path) as header_file:
         for file, text in (source_file, source), (header_file, header):
