@@ -42,8 +42,9 @@ grid = torch.cartesian_prod(ticks, ticks)
 figure = Figure(figsize=(9, 4.7), layout="constrained")
 colours = {"cmap": "tab10", "vmin": 0, "vmax": 9}
 for axis, (name, model) in zip(figure.subplots(1, 2), models.items(), strict=True):
-    axis.pcolormesh(ticks, ticks, qnets.predict(model, grid).view(300, 300).T, alpha=0.3, **colours)
-    axis.scatter(*test.x.T, c=test.y, s=5, **colours)
+    regions = qnets.predict(model, grid).view(300, 300).T
+    axis.pcolormesh(ticks.numpy(), ticks.numpy(), regions.numpy(), alpha=0.3, **colours)
+    axis.scatter(*test.x.T.numpy(), c=test.y.numpy(), s=5, **colours)
     axis.set(title=name, xlabel="x", ylabel="y", aspect="equal")
 qnets.plots.save(figure, "flower-regions.png")
 

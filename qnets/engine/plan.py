@@ -13,7 +13,7 @@ from qnets.engine.arena import Buffer, place
 from qnets.engine.choice import is_depthwise
 from qnets.engine.fusion import Chain, Fusion, tail_of
 from qnets.graph import Activation, Conv, Graph, Join, Node, Pool, Product, Reshape, Threshold, Value, Window
-from qnets.kernels.product import CHUNK, scratch_bytes
+from qnets.kernels.product import CHUNK, float_fields, scratch_bytes
 from qnets.kernels.steps import Kind, bit_bytes, make_step, pooled_table, window_table
 
 CACHE_BYTES = 2**18  # images run together while their values fit in this
@@ -208,7 +208,7 @@ class Plan:
                 fields = weights.bit_fields(part, node.levels, table, x.levels, pad_value)
             else:
                 source = self.floats(index)
-                fields = weights.float_fields(part, table, pad_value)
+                fields = float_fields(part, table, pad_value)
                 fields.update(read=group * inputs, source_stride=4 * x.channels, source_positions=x.positions)
             if isinstance(node, Conv) and groups == node.window.dilation[-1] == 1:
                 fields["adjacent"] = node.window.kernel[-1]

@@ -8,9 +8,7 @@ from qnets.engine.choice import weight_planes
 from qnets.engine.fusion import Chain
 from qnets.graph import Activation, Affine
 from qnets.kernels.bit_weights import bit_layout, weight_fields
-from qnets.kernels.product import product_fields
-from qnets.kernels.steps import Kind
-from qnets.kernels.tiles import arrange_floats, padded
+from qnets.kernels.tiles import padded
 
 
 def bit_fields(
@@ -24,15 +22,6 @@ def bit_fields(
     channels, inputs, _ = codes.shape
     layout = bit_layout(len(planes), max(map(abs, levels)), channels, inputs, window, input_levels, pad_value)
     return weight_fields(layout, planes)
-
-
-def float_fields(weights: np.ndarray, window: np.ndarray, pad_value: float) -> dict[str, Any]:
-    """For float32 (channel, input, tap)."""
-    channels, inputs, _ = weights.shape
-    arranged = arrange_floats(weights.transpose(0, 2, 1).reshape(channels, -1))
-    fields = product_fields(Kind.FLOAT_PRODUCT, window, 4 * inputs, channels)
-    padding = np.full(inputs, pad_value, np.float32)
-    return fields | {"weights": arranged, "block_bytes": arranged[0].nbytes, "padding": padding}
 
 
 def threshold_fields(thresholds: np.ndarray, falling: np.ndarray) -> dict[str, Any]:

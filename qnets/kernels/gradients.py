@@ -46,7 +46,7 @@ def input_scratch_bytes(sources: int, units_each: int) -> int:
 
 
 @routine
-def _gradient_at(gradient: int, choices: int, channels: int, row: int, window: int, c: int) -> Any:
+def gradient_at(gradient: int, choices: int, channels: int, row: int, window: int, c: int) -> Any:
     """The gradient of 16 channels at one window of a pool: zero where another window was the maximum."""
     values = load_first(gradient + 4 * (row * channels + c), channels - c)
     if not choices:
@@ -88,7 +88,7 @@ def _load_windows(gradient: Array, choices: int, pooled: int, start: int, c: int
     for k in range(PASS):
         g = splat(0.0)
         if row < images * positions:
-            g = _gradient_at(address(gradient), choices, channels, row, choice, c)
+            g = gradient_at(address(gradient), choices, channels, row, choice, c)
         store(values + k * VECTOR, g)
         if len(totals):
             at = address(totals) + window * totals.strides[0] + 4 * c
@@ -153,7 +153,7 @@ def _load_images(
         for lane in range(LANES):
             g = splat(0.0)
             if first + lane < images and c < channels:
-                g = _gradient_at(address(gradient), choices, channels, (first + lane) * positions + position, choice, c)
+                g = gradient_at(address(gradient), choices, channels, (first + lane) * positions + position, choice, c)
             store(tables + _SQUARE + lane * VECTOR, g)
         transpose(tables + _VALUES + (c - start) * VECTOR, VECTOR, tables + _SQUARE, VECTOR)
 

@@ -45,6 +45,15 @@ def product_fields(kind: Kind, window: np.ndarray, tap_bytes: int, channels: int
     }  # fmt: skip
 
 
+def float_fields(weights: np.ndarray, window: np.ndarray, pad_value: float) -> dict[str, Any]:
+    """All of a float product's fields, for float32 weights (channel, input, tap)."""
+    channels, inputs, _ = weights.shape
+    arranged = tiles.arrange_floats(weights.transpose(0, 2, 1).reshape(channels, -1))
+    fields = product_fields(Kind.FLOAT_PRODUCT, window, 4 * inputs, channels)
+    padding = np.full(inputs, pad_value, np.float32)
+    return fields | {"weights": arranged, "block_bytes": arranged[0].nbytes, "padding": padding}
+
+
 def scratch_bytes(patch_stride: int, paired: bool) -> int:
     """What `multiply` needs for sums, patches, and, `paired`, the patches' offsets into the tables."""
     return 64 + _MOST_ROWS * (SUMS_STRIDE + 64 + patch_stride * (3 if paired and BY_TABLE else 1))
@@ -176,13 +185,8 @@ def multiply(step: Any, source: int, other: int, target: int, first: int, count:
             for c in range(channel, stop, FLOAT_BLOCK):
                 weights = step.weights + c // FLOAT_BLOCK * step.block_bytes
                 for row in range(0, used, FLOAT_ROWS):
-                    tiles.float_tile(
-                        patches + row * stride,
-                        stride,
-                        weights,
-                        step.steps,
-                        sums + row * SUMS_STRIDE + 4 * (c - channel),
-                    )
+                    into = sums + row * SUMS_STRIDE + 4 * (c - channel)
+                    tiles.float_tile(patches + row * stride, stride, 4, weights, step.steps, into)
         else:
             _sum_bits(step, patches, stride, used, starts, channel, sums)
         if step.planes:

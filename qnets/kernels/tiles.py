@@ -44,12 +44,12 @@ def _run_length(steps: Value, start: Value, most: int) -> Value:
 
 
 @primitive()
-def float_tile(patches: Value, stride: Value, weights: Value, steps: Value, sums: Value) -> None:
-    """Σ patch·weight, where a step is one float. It replaces the sums, and needs no gain."""
+def float_tile(patches: Value, stride: Value, gap: Value, weights: Value, steps: Value, sums: Value) -> None:
+    """Σ patch·weight, where steps are floats `gap` bytes apart. It replaces the sums, and needs no gain."""
     totals = _zeros(steps, FLOATS, *TARGET.float_tile)
     for step in repeat(steps):
         for (row, column), total in totals.items():
-            x = (patches + stride * row + step * 4).load(F32).splat(LANES)
+            x = (patches + stride * row + step * gap).load(F32).splat(LANES)
             w = (weights + (step * FLOAT_BLOCK + column * LANES) * 4).load(FLOATS)
             total.value = x.call("llvm.fmuladd.{}", w, total.value)
     for (row, column), total in totals.items():

@@ -1,4 +1,4 @@
-"""The forward pass of a layer in training whose inputs and weights are all −1, 0 or 1.
+"""The forward pass of a layer in training: packing signs, and the product with its pool.
 
 Rows of signs are stored as two planes of bits: where the value is 1, then where it is at least 0.
 """
@@ -9,6 +9,7 @@ from qnets.kernels.bit_weights import Terms, arrange_block
 from qnets.kernels.product import multiply
 from qnets.kernels.quantizing import stepped, within_width
 from qnets.kernels.rule import Rule
+from qnets.kernels.steps import round_up
 from qnets.kernels.team import shared
 from qnets.kernels.threads import address, claim, complete, wait_for
 from qnets.kernels.vectors import LANES, equal, load_first, masks_at, splat
@@ -50,24 +51,29 @@ def pack_signs(
 
 
 @shared
-def forward(
-    progress: int, scratch: int, steps: Array, bits: Array, weight_bits: Array, terms: Terms, padded: Array,
-    weights: Array, offsets: Array, target: int, choices: Array,
-) -> None:  # fmt: skip
-    """The pooled sums (rows, channels), and the choice that each pool made.
+def arrange_weights(
+    progress: int, _: int, bits: Array, terms: Terms, padded: Array, weights: Array, offsets: Array
+) -> None:
+    """`arrange_block` for every block of the bits (channels, taps, 2, bytes) that `pack_signs` made."""
+    planes, task = bits.transpose(2, 0, 1, 3)[weights.shape[1] - 1 :: -1], claim(progress)
+    while task < len(weights):
+        arrange_block(planes, terms, padded, weights, offsets, task)
+        task = complete(progress)
+    wait_for(progress, len(weights))
 
-    The first tasks fill `weights` and `offsets`, at which the step is made to point.
-    """
-    step, blocks = steps[0], len(weights)
-    step.weights, step.offsets = address(weights), address(offsets)
-    planes, rows = weight_bits.transpose(2, 0, 1, 3)[weights.shape[1] - 1 :: -1], len(bits) * step.positions
-    tasks, task = blocks + (rows + step.chunk - 1) // step.chunk, claim(progress)
+
+def new_choices(rows: int, channels: int, window: Array) -> Array:
+    """Room for which window each pool chose, which is empty if there is no pool."""
+    return np.empty((rows if window.shape[1] > 1 else 0, round_up(channels, LANES)), np.uint8)
+
+
+@shared
+def pooled_sums(progress: int, scratch: int, steps: Array, source: int, target: int, choices: Array, rows: int) -> None:
+    """A product step's floats (rows, channels), and the choice that each pool made."""
+    step = steps[0]
+    tasks, task = -(-rows // step.chunk), claim(progress)
     while task < tasks:
-        if task < blocks:
-            arrange_block(planes, terms, padded, weights, offsets, task)
-        else:
-            wait_for(progress, blocks)
-            first = (task - blocks) * step.chunk
-            multiply(step, address(bits), address(choices), target, first, min(step.chunk, rows - first), scratch)
+        first = task * step.chunk
+        multiply(step, source, address(choices), target, first, min(step.chunk, rows - first), scratch)
         task = complete(progress)
     wait_for(progress, tasks)

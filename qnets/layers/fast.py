@@ -1,19 +1,22 @@
 """The way into the layers' fast path. It is apart from the path itself so that Numba loads only when needed."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qnets.kernels.steps import MAX_POOLED
+from qnets.kernels.steps import MAX_POOLED, pooled_table, window_table
 from qnets.quantizers import Quantizer
 from qnets.quantizers.fast import can_be_skipped, kernels_can_read
 
 BATCHNORMS = {0: nn.BatchNorm1d, 1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
 # Below these, torch's own kernels are as quick.
 LEAST_MACS, LEAST_ROWS, LEAST_CHANNELS = 2**15, 12, 8
-LEAST_NORMALIZED = 2**8
+LEAST_NORMALIZED, LEAST_STEM_MACS = 2**8, 2**24
+MOST_STEM_CHANNELS = 4
 
 
 class Geometry(NamedTuple):
@@ -25,9 +28,15 @@ class Geometry(NamedTuple):
     pool: tuple[int, ...] = ()
     pad_value: float = 0
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019 (the few geometries that it keeps alive are tiny)
+    def window(self, size: tuple[int, ...], kernel: tuple[int, ...]) -> tuple[np.ndarray, tuple[int, ...]]:
+        """The table (positions, pooled, taps) of what each output reads, and the output's size."""
+        table = pooled_table(window_table(size, kernel, self.stride, self.dilation, self.margins), self.pool)
+        return np.ascontiguousarray(table.reshape(-1, *table.shape[-2:])), table.shape[:-2]
+
 
 def fast_product(x: Tensor, weight: Tensor, quantizer: Quantizer, geometry: Geometry) -> Tensor | None:
-    """max_pool(x ⋆ quantizer(weight)) by way of bits, where that applies and pays, else None. The sums are the same."""
+    """max_pool(x ⋆ quantizer(weight)) by qnets' kernels, where they apply and pay, else None."""
     if not kernels_can_read(x, weight) or weight.dtype != torch.float32 or x.shape[1] != weight.shape[1]:
         return None
     if x.dtype != torch.float32 and not (x.dtype == torch.bfloat16 and torch.is_autocast_enabled("cpu")):
@@ -39,6 +48,10 @@ def fast_product(x: Tensor, weight: Tensor, quantizer: Quantizer, geometry: Geom
         ((n + sum(margin) - gap * (k - 1) - 1) // step + 1) // pool * pool for n, k, step, gap, margin, pool in axes
     ]
     macs = len(x) * math.prod(max(0, length) for length in size) * weight.numel()
+    if macs >= LEAST_STEM_MACS and math.prod(geometry.pool) > 1 and _is_stem(x, weight):
+        from qnets.layers.pooled_stem import PooledStem
+
+        return PooledStem.apply(x, quantizer(weight), geometry)
     if macs < LEAST_MACS or len(x) < LEAST_ROWS or min(weight.shape[:2]) < LEAST_CHANNELS:
         return None
     if geometry.pad_value % 1 or not _begins_with_signs(x) or not (quantizer.levels or _begins_with_signs(weight)):
@@ -72,6 +85,11 @@ def _is_fusable_batchnorm(norm: Any, x: Tensor) -> bool:
         and kernels_can_read(*tensors)
         and all(tensor.dtype == x.dtype == torch.float32 and tensor.shape == x.shape[1:2] for tensor in tensors)
     )
+
+
+def _is_stem(x: Tensor, weight: Tensor) -> bool:
+    """With so few inputs, writing the sums before the pool would cost more than computing them."""
+    return weight.shape[1] <= MOST_STEM_CHANNELS and not x.requires_grad
 
 
 def _begins_with_signs(tensor: Tensor) -> bool:

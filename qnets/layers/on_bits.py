@@ -12,10 +12,11 @@ from qnets.kernels import gradients, training
 from qnets.kernels.bit_weights import bit_layout
 from qnets.kernels.product import scratch_bytes
 from qnets.kernels.signed_sums import PASS, UNIT_BYTES
-from qnets.kernels.steps import Tail, bit_bytes, make_step, pooled_table, round_up, window_table
+from qnets.kernels.steps import Tail, bit_bytes, make_step
 from qnets.kernels.vectors import LANES
 from qnets.layers.fast import Geometry
-from qnets.layers.signs import Signs, channels_last
+from qnets.layers.order import channels_last, channels_second, is_usual_order
+from qnets.layers.signs import Signs
 from qnets.quantizers import Quantizer
 from qnets.quantizers.fast import readable_gradient
 from qnets.quantizers.launch import run_kernel, threads_for
@@ -49,11 +50,9 @@ class _Plan:
         self, shape: torch.Size, weight_shape: torch.Size, geometry: Geometry, levels: tuple[float, ...], planes: int
     ) -> None:
         self.shape, self.weight_shape, self.levels, self.planes = shape, weight_shape, levels, planes
-        table = window_table(shape[1:], weight_shape[2:], geometry.stride, geometry.dilation, geometry.margins)
-        table = pooled_table(table, geometry.pool)
-        self.window, self.size = np.ascontiguousarray(table.reshape(-1, *table.shape[-2:])), table.shape[:-2]
-        self.macs = math.prod(table.shape[:-1]) * weight_shape.numel()
-        self.pad_value, padded = geometry.pad_value, self.window.reshape(-1, table.shape[-1]) < 0
+        self.window, self.size = geometry.window(shape[1:], weight_shape[2:])
+        self.macs = self.window[..., 0].size * weight_shape.numel()
+        self.pad_value, padded = geometry.pad_value, self.window.reshape(-1, self.window.shape[2]) < 0
         self.padded = padded.astype(np.float32) if self.pad_value != levels[0] and padded.any() else None
 
         self.layout = bit_layout(planes, 1, weight_shape[0], shape[0], self.window, levels, self.pad_value)
@@ -76,18 +75,23 @@ class _Product(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, slope: Tensor | None, bits: Array, weight_bits: Array, plan: _Plan
     ) -> Tensor:
-        (positions, pooled, _), channels, layout = plan.window.shape, len(weight_bits), plan.layout
-        out = weight.new_empty(len(bits), *plan.size, channels)
-        choices = np.empty((len(bits) * positions if pooled > 1 else 0, round_up(channels, LANES)), np.uint8)
+        rows, channels, layout = len(bits) * len(plan.window), len(weight_bits), plan.layout
         arranged = weight.new_empty(layout.weights_shape, dtype=torch.uint8).numpy()  # torch's memory is aligned
+        offsets = np.zeros(layout.offsets_shape, np.float32)
+        arguments = weight_bits, layout.terms, layout.padded, arranged, offsets
+        run_kernel(training.arrange_weights, weight.numel() / 2**15, 0, *arguments)
+
+        step = plan.step.copy()
+        step["weights"], step["offsets"] = arranged.ctypes.data, offsets.ctypes.data
+        out = weight.new_empty(len(bits), *plan.size, channels)
+        choices = training.new_choices(rows, channels, plan.window)
         run_kernel(
-            training.forward, len(bits) * plan.macs / 2**22, plan.scratch_bytes, plan.step.copy(), bits, weight_bits,
-            layout.terms, layout.padded, arranged, np.zeros(layout.offsets_shape, np.float32), out.data_ptr(), choices,
-            keep=(plan, out),
+            training.pooled_sums, len(bits) * plan.macs / 2**22, plan.scratch_bytes, step, bits.ctypes.data,
+            out.data_ptr(), choices, rows, keep=(plan, arranged, offsets, bits, out),
         )  # fmt: skip
         ctx.save_for_backward(slope, *map(torch.from_numpy, (bits, weight_bits, choices)))
-        ctx.plan, ctx.usual_order = plan, x.stride(1) != 1 or x.ndim == 3  # as torch's results are
-        return _channels_second(out, ctx.usual_order)
+        ctx.plan, ctx.usual_order = plan, is_usual_order(x)
+        return channels_second(out, ctx.usual_order)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -98,18 +102,11 @@ class _Product(torch.autograd.Function):
         threads = threads_for(len(bits) * plan.macs / 2**18)
         to_x = to_weight = None
         if ctx.needs_input_grad[0]:
-            to_x = _channels_second(_input_gradient(flat, choices, weight_bits, plan, threads), ctx.usual_order)
+            to_x = channels_second(_input_gradient(flat, choices, weight_bits, plan, threads), ctx.usual_order)
         if ctx.needs_input_grad[1]:
             to_weight = _weight_gradient(flat, choices, bits, plan, threads)
             to_weight = to_weight if slope is None else to_weight.mul_(slope)
         return to_x, to_weight, None, None, None, None
-
-
-def _channels_second(values: Tensor, like_usual: bool) -> Tensor:
-    if values.ndim == 2:
-        return values
-    values = values.movedim(-1, 1)
-    return (values.contiguous() if like_usual else values).detach()  # not a view, so that it may be changed in place
 
 
 def _even_share(count: int, most: int, wanted_parts: int) -> int:

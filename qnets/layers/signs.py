@@ -8,6 +8,7 @@ from torch import Tensor
 from qnets.kernels.rule import NO_RULE, Rule
 from qnets.kernels.steps import bit_bytes
 from qnets.kernels.training import pack_signs
+from qnets.layers.order import channels_last
 from qnets.quantizers.launch import recorded, run_kernel
 
 
@@ -41,8 +42,3 @@ class Signs(NamedTuple):
 def _take(flags: np.ndarray) -> list[bool]:
     found, flags[:] = flags.tolist(), False
     return found
-
-
-def channels_last(values: Tensor) -> Tensor:
-    """(N, C, ...) as contiguous float32 (N, ..., C)."""
-    return (values.movedim(1, -1) if values.ndim > 2 else values).float().contiguous()

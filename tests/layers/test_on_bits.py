@@ -67,6 +67,28 @@ def test_sums_are_equal_and_gradients_agree(seed):
         torch.testing.assert_close(found, wanted, rtol=0, atol=1e-5 * max(10, wanted.abs().max()))
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_pooled_stem_agrees_with_torch(seed, monkeypatch):
+    monkeypatch.setattr(fast, "LEAST_STEM_MACS", 1)
+    pick = random.Random(seed).choice
+    torch.manual_seed(seed)
+    inputs, dims = pick([1, 3, 4]), pick([1, 2, 2, 3])
+    options = {"stride": pick([1, 2]), "dilation": pick([1, 2]), "padding": pick([0, 1, "same"]), "pool": 2}
+    layer = QuantConv(
+        inputs, pick([1, 16, 50, 96]), (pick([1, 3, 4]),) * dims, pad_value=pick([0, 0.5]), **options,
+        weight_quantizer=pick([None, Sign()]), output_quantizer=None, batchnorm=False,
+    )  # fmt: skip
+    x = torch.randn(pick([1, 7]), *(pick([11, 14]) for _ in range(dims)), inputs).movedim(-1, 1)
+    y = layer(x := pick([x, x.contiguous()]))
+    with plain_torch():
+        expected = layer(x)
+    assert y.grad_fn.name() == "PooledStemBackward"
+    torch.testing.assert_close(y, expected, rtol=0, atol=1e-4)
+    upstream = torch.randn(y.shape)
+    found, wanted = (torch.autograd.grad(sums, layer.weight, upstream) for sums in (y, expected))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-3)
+
+
 def test_one_float_among_the_signs_takes_the_plain_path():
     layer = QuantDense(40, 20, batchnorm=False, output_quantizer=None)
     x = torch.ones(30, 40)
