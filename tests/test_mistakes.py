@@ -64,7 +64,7 @@ MISTAKES = {
     "rest of its batch": lambda: QuantDense(4, 4, input_quantizer=qnets.AbsMean()),
     "ratio must be": lambda: qnets.AdaptiveTernary(float("nan")),
     "give sizes by name": lambda: models.mlp(128),
-    "activation must be a module": lambda: models.resnet(activation=nn.LeakyReLU),
+    "take a number of channels": lambda: models.resnet(activation=nn.LeakyReLU),
     "depth must be": lambda: models.resnet(depth=-1),
     "a depth for each": lambda: models.resnet(depth=(1, 2)),
     "chosen by name": lambda: qnets.quantize(models.mlp(False), include=[1]),

@@ -1,7 +1,6 @@
 """Binary residual networks with float shortcuts, in the manner of Bi-Real Net and ReActNet."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -39,18 +38,18 @@ def resnet(
     *,
     widths: Sequence[int] = (128, 256, 512),
     depth: int | Sequence[int] = 4,
-    activation: nn.Module | None = None,
+    activation: Callable[[int], nn.Module] = nn.PReLU,
     in_channels: int = 3,
     classes: int = 10,
 ) -> nn.Sequential:
     """A float stem that halves the image, binary blocks at each width with a max-pool between, and a float head.
 
     It takes images of any size in [0, 1]. `depth` is the number of blocks at every width, or at each.
-    Each block gets a copy of `activation`, or by default a PReLU with a slope for each channel.
+    `activation` makes a block's from its number of channels.
     """
     check_flag(quantized)
-    if not isinstance(activation, nn.Module | None):
-        raise TypeError(f"activation must be a module such as nn.LeakyReLU(0.2), got {activation!r}")
+    if getattr(activation, "__module__", "").startswith("torch.") and activation is not nn.PReLU:
+        raise TypeError(f"activation must take a number of channels, as lambda _: nn.ReLU() does, got {activation}")
     depths = depth if isinstance(depth, Sequence) else [depth] * len(widths)
     if not 0 < len(widths) == len(depths):
         raise ValueError(f"expected at least one width, and a depth for each, got {widths} and {depth}")
@@ -62,7 +61,7 @@ def resnet(
     for stage, (width, blocks) in enumerate(zip(widths, depths, strict=True)):
         layers += [nn.MaxPool2d(2)] if stage else []
         for _ in range(whole_number("depth", blocks, least=0)):
-            layers.append(Block(inputs, width, copy.deepcopy(activation) or nn.PReLU(width), quantized))
+            layers.append(Block(inputs, width, activation(width), quantized))
             inputs = width
     return nn.Sequential(
         *layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.BatchNorm1d(inputs), nn.Linear(inputs, classes)
@@ -73,5 +72,5 @@ def small_cifar(quantized: bool = True, *, in_channels: int = 3, classes: int = 
     """A `resnet` of five blocks, sized to learn CIFAR-10 in half an hour on two cores."""
     return resnet(
         quantized, widths=(96, 192, 384), depth=(1, 2, 2), in_channels=in_channels, classes=classes,
-        activation=nn.LeakyReLU(0.2, inplace=True),  # as accurate here as a PReLU, and quicker to train
+        activation=lambda _: nn.LeakyReLU(0.2, inplace=True),  # as accurate here as a PReLU, and quicker to train
     )  # fmt: skip
