@@ -1,6 +1,7 @@
 """Binary residual networks with float shortcuts, in the manner of Bi-Real Net and ReActNet."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,13 +40,15 @@ def resnet(
     widths: Sequence[int] = (128, 256, 512),
     depth: int | Sequence[int] = 4,
     activation: Callable[[int], nn.Module] = nn.PReLU,
+    pooled_stem: bool = False,
     in_channels: int = 3,
     classes: int = 10,
 ) -> nn.Sequential:
     """A float stem that halves the image, binary blocks at each width with a max-pool between, and a float head.
 
     It takes images of any size in [0, 1]. `depth` is the number of blocks at every width, or at each.
-    `activation` makes a block's from its number of channels.
+    `activation` makes a block's from its number of channels. The stem is a 4×4 convolution of stride 2, or with
+    `pooled_stem` a 3×3 one and a max-pool, which is more accurate and takes over twice the multiplications.
     """
     check_flag(quantized)
     if getattr(activation, "__module__", "").startswith("torch.") and activation is not nn.PReLU:
@@ -53,9 +56,10 @@ def resnet(
     depths = depth if isinstance(depth, Sequence) else [depth] * len(widths)
     if not 0 < len(widths) == len(depths):
         raise ValueError(f"expected at least one width, and a depth for each, got {widths} and {depth}")
+    stem: dict[str, Any] = {"kernel_size": 3, "pool": 2} if pooled_stem else {"kernel_size": 4, "stride": 2}
     layers: list[nn.Module] = [
         Normalize([0.5] * in_channels, 0.25),
-        QuantConv(in_channels, widths[0], 4, stride=2, padding=1, **FLOAT),
+        QuantConv(in_channels, widths[0], padding=1, **stem, **FLOAT),
     ]
     inputs = widths[0]
     for stage, (width, blocks) in enumerate(zip(widths, depths, strict=True)):
@@ -71,6 +75,6 @@ def resnet(
 def small_cifar(quantized: bool = True, *, in_channels: int = 3, classes: int = 10) -> nn.Sequential:
     """A `resnet` of five blocks, sized to learn CIFAR-10 in half an hour on two cores."""
     return resnet(
-        quantized, widths=(96, 192, 384), depth=(1, 2, 2), in_channels=in_channels, classes=classes,
+        quantized, widths=(96, 192, 384), depth=(1, 2, 2), pooled_stem=True, in_channels=in_channels, classes=classes,
         activation=lambda _: nn.LeakyReLU(0.2, inplace=True),  # as accurate here as a PReLU, and quicker to train
     )  # fmt: skip
