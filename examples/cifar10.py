@@ -58,9 +58,9 @@ else:
         "schedule_by": "batch",
     }
 if args.network in ("small", "resnet"):
-    train, steps = train.augmented(flip=True, shift=2), args.epochs * len(train)
+    train, steps = train.augmented(flip=True, shift=3), args.epochs * len(train)
     recipe |= {
-        "optimizer": functools.partial(optim.Muon.with_adam, weight_decay=min(1, 2200 / max(1, steps))),
+        "optimizer": functools.partial(optim.Muon.with_adam, weight_decay=min(1, 4400 / max(1, steps))),
         "scheduler": functools.partial(optim.default_schedule, steps=steps, power=1),
         "loss": optim.smoothed_cross_entropy,
         "settle": True,
