@@ -15,6 +15,7 @@ EMPTY_CELLS = ["", "?", "NA", "N/A", "n/a", "NULL", "null", "#N/A", "#DIV/0!", "
 # The guess at the rest is slow, so it sees few rows.
 DIALECT: dict[str, Any] = {"quotechar": '"', "comment": "", "na_values": EMPTY_CELLS, "sample_size": 256}
 NUMBERED_COLUMNS = re.compile(r"\W?0\W1\W2\W3(?![.\d])")  # pandas' header for columns that have no names
+DECIMAL_COMMA = re.compile(r"(?:^|;)-?\d+,(?:\d\d?|\d{4,})(?:;|$)")  # three digits could be thousands
 NUMBERS = re.compile(r"[-+]?[.\d][-+.\deE]*[,;\t]")
 
 
@@ -68,10 +69,13 @@ def _parse(path: StrPath) -> dict[str, Any]:
         with Path(path).open(encoding="utf-8-sig") as source:
             lines = [line for line in source if line.strip(" \n")] or [""]
         is_numbered = bool(NUMBERED_COLUMNS.match(lines[0]))
+        decimal = "," if ";" in lines[-1] and any(map(DECIMAL_COMMA.search, lines[:256])) else "."
         with TemporaryDirectory() as folder, duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
             with replacing(tidy := Path(folder, "table.csv")) as file:
                 file.writelines(map(str.encode, lines))
-            parse = functools.partial(database.read_csv, str(tidy), header=is_numbered or None, **DIALECT)
+            parse = functools.partial(
+                database.read_csv, str(tidy), header=is_numbered or None, decimal=decimal, **DIALECT
+            )
             try:  # with no integer type, a 2.5 far down a column cannot be rounded to fit
                 read = parse(auto_type_candidates=["DOUBLE", "VARCHAR"]).fetchnumpy()
             except duckdb.ConversionException:  # text far down a column, which may be one to ignore
@@ -81,6 +85,8 @@ def _parse(path: StrPath) -> dict[str, Any]:
     is_first_dropped = len(next(iter(read.values()))) < len(lines)
     if is_first_dropped and NUMBERS.match(lines[0]) and not is_numbered:
         raise ValueError(f"{path} begins with numbers, and not with names, but its rows differ in length or in kind")
+    if len(read) == 1 and re.search("[,;\t]", lines[0]):
+        raise ValueError(f"the rows of {path} differ in their number of cells")
     return read
 
 

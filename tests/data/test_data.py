@@ -203,9 +203,19 @@ ROWS = "1,2,3,4.5\n" * 5000
         (f"0,1,2,3\n{ROWS}", 5000),
         (f",0,1,2,3\n{ROWS.replace('1,', '0,1,')}", 5000),
         (f'a,b,c,d\n{ROWS}"y, z",1,2,3\n', 5001),
+        ("a;b\n1,25;4,5\n2;3\n", 2),
         ("a\tb\n1\t4.5\n\t\n3\t4\n", 3),
     ],
-    ids=["Excel's error", "no comment", "missing at first", "numbered", "numbered with an index", "late text", "tabs"],
+    ids=[
+        "Excel's error",
+        "no comment",
+        "missing at first",
+        "numbered",
+        "numbered with an index",
+        "late text",
+        "commas",
+        "tabs",
+    ],
 )
 def test_no_row_is_lost_or_invented(text, rows, tmp_path):
     (tmp_path / "rows.csv").write_text(text)
@@ -215,10 +225,10 @@ def test_no_row_is_lost_or_invented(text, rows, tmp_path):
     assert 4.5 in last
 
 
-@pytest.mark.parametrize("first", ["1,2", "1,x,3,4"])
-def test_a_broken_first_row_is_not_taken_for_a_header(first, tmp_path):
+@pytest.mark.parametrize("first", ["1,2", "1,x,3,4", "a,b,c,d\n1,2,3,4\n1,2"])
+def test_a_broken_row_at_the_top_is_named(first, tmp_path):
     (tmp_path / "rows.csv").write_text(f"{first}\n{ROWS}")
-    with pytest.raises(ValueError, match="rows differ"):
+    with pytest.raises(ValueError, match="differ in"):
         read_table(tmp_path / "rows.csv")
 
 
