@@ -85,7 +85,7 @@ def _parse(path: StrPath) -> dict[str, Any]:
     is_first_dropped = len(next(iter(read.values()))) < len(lines)
     if is_first_dropped and NUMBERS.match(lines[0]) and not is_numbered:
         raise ValueError(f"{path} begins with numbers, and not with names, but its rows differ in length or in kind")
-    if len(read) == 1 and re.search("[,;\t]", lines[0]):
+    if len(read) == 1 and re.search("[,;\t]", "".join(lines[:2])):
         raise ValueError(f"the rows of {path} differ in their number of cells")
     return read
 
