@@ -62,8 +62,8 @@ def data_jobs(scale):
         "an augmented pass": seconds(lambda: sum(1 for _ in data.augmented())),
         "accuracy": seconds(qnets.accuracy, model, data),
         "accuracy, packed": seconds(qnets.accuracy, packed, data),
-        "qnets predict, CSV": seconds(cli.main, ["predict", "mlp.qnet", "digits.csv"]),
-        "qnets predict, images": seconds(cli.main, ["predict", "mlp.qnet", f"images{scale}"]),
+        "qnets predict, CSV": seconds(cli.main, ["predict", "mlp.qnet", "digits.csv", "-o", "labels.csv"]),
+        "qnets predict, images": seconds(cli.main, ["predict", "mlp.qnet", f"images{scale}", "-o", "labels.csv"]),
         "confusion matrix": seconds(lambda: plots.save(plots.confusion_matrix(y, y), "plot.png")),
         "image grid": seconds(lambda: plots.save(plots.image_grid(x, y), "plot.png")),
     }
@@ -76,16 +76,10 @@ def in_new_process(*arguments, **variables):
 
 
 with tempfile.TemporaryDirectory() as temporary, chdir(temporary):
-    _, usual, large = (
-        model_jobs(scale) | data_jobs(scale) for scale in (1, 1, 10)
-    )  # the first pass loads and compiles
-    print(
-        tabulate(
-            [(name, usual[name], large[name]) for name in usual],
-            ["job", "s", "s at ten times the size"],
-            floatfmt=".3f",
-        )
-    )
+    # The first pass loads and compiles.
+    _, usual, large = (model_jobs(scale) | data_jobs(scale) for scale in (1, 1, 10))
+    table = [(name, usual[name], large[name]) for name in usual]
+    print(tabulate(table, ["job", "s", "s at ten times the size"], floatfmt=".3f"))
     predict = "import numpy, qnets; qnets.load('net.qnet')(numpy.zeros((1, 3, 32, 32)))"
     for state in ("cold", "warm"):
         taken = in_new_process("-c", predict, NUMBA_CACHE_DIR="cache")
