@@ -14,7 +14,7 @@ from qnets.kernels.jit import inlined, kernel
 from qnets.kernels.product import WEIGHT_STEP, product_fields
 from qnets.kernels.steps import Kind, bit_bytes, round_up
 from qnets.kernels.threads import address
-from qnets.kernels.tiles import BIT_BLOCK, BY_TABLE, SUMS_STRIDE
+from qnets.kernels.tiles import BIT_BLOCK, BY_PAIRS, BY_TABLE, SUMS_STRIDE
 from qnets.kernels.vectors import bytes_at, count_bits, masks_at
 
 Array = np.ndarray
@@ -78,6 +78,12 @@ def _place(start: int, lane: int, index: int, bits: int, masked: bool) -> int:
             to[nibble * BIT_BLOCK] = bits >> 4 * nibble & 15
         pairs = bits ^ bits >> 2
         return count_bits(bits) + count_bits((pairs ^ pairs >> 1) & 0x1111)  # each nibble's count rounds up to even
+    if BY_PAIRS and not masked:
+        first = masks_at(start + (index >> 2) * 2 * WEIGHT_STEP + 4 * lane + 2 * (index & 1))
+        odd = np.int64(first[WEIGHT_STEP // 2])
+        first[WEIGHT_STEP // 2] = odd ^ bits
+        first[0] |= 0 if index & 2 else bits
+        return count_bits(bits) + count_bits(odd ^ bits) - count_bits(odd)
     masks_at(start + ((index >> 1) * WEIGHT_STEP << masked) + 4 * lane)[index & 1] = bits
     return count_bits(bits)
 

@@ -8,7 +8,7 @@ from qnets.kernels import tiles
 from qnets.kernels.jit import inlined, routine
 from qnets.kernels.pointwise import through_tail
 from qnets.kernels.steps import Kind, Tail, round_up
-from qnets.kernels.tiles import BIT_BLOCK, BIT_ROWS, BY_TABLE, FLOAT_BLOCK, FLOAT_ROWS, STEP_BITS, SUMS_STRIDE
+from qnets.kernels.tiles import BIT_BLOCK, BIT_ROWS, BY_PAIRS, BY_TABLE, FLOAT_BLOCK, FLOAT_ROWS, STEP_BITS, SUMS_STRIDE
 from qnets.kernels.vectors import (
     LANES,
     at_least,
@@ -36,6 +36,7 @@ def product_fields(kind: Kind, window: np.ndarray, tap_bytes: int, channels: int
     """The fields that any product takes from its window table (positions, pooled, taps)."""
     positions, pooled, taps = window.shape
     steps = taps * tap_bytes // 4 if kind == Kind.FLOAT_PRODUCT else -(-8 * taps * tap_bytes // STEP_BITS)
+    steps += steps % 2 if BY_PAIRS and kind == Kind.BIT_PRODUCT else 0
     # Room to overrun, and an odd count of lines, which spreads the patches over the cache.
     stride = round_up(taps * tap_bytes + 32, 64) | 64
     patches = min(CHUNK, max(24, PATCHES_BYTES // stride // 24 * 24))
@@ -141,7 +142,7 @@ def _sum_bits(step: Any, patches: int, stride: int, used: int, starts: int, chan
     for row in range(used):
         border, own = offsets + ints_at(starts)[row], splat(row_gain * np.float32(ints_at(starts)[_MOST_ROWS + row]))
         for c in range(0, 4 * BIT_BLOCK, 4 * LANES):
-            store(sums + row * SUMS_STRIDE + c, load(border + c) + own if BY_TABLE else load(border + c))
+            store(sums + row * SUMS_STRIDE + c, load(border + c) + own if BY_TABLE or BY_PAIRS else load(border + c))
     is_masked = not BY_TABLE and step.kind == Kind.MASKED_PRODUCT
     for _ in range(step.weight_planes):
         for start in range(0, step.steps, SPAN):
@@ -171,6 +172,10 @@ def multiply(step: Any, source: int, other: int, target: int, first: int, count:
         for row in range(used):
             ints_at(starts)[row] = ints_at(step.borders)[position]
             position = 0 if position + 1 == windows else position + 1
+    if BY_PAIRS and not is_float:
+        length = 4 * step.steps if step.kind == Kind.BIT_PRODUCT else 0
+        for row in range(used):
+            ints_at(starts)[_MOST_ROWS + row] = tiles.fold_pairs(patches + row * stride, length)
     if BY_TABLE and not is_float:
         paired, length = patches + _MOST_ROWS * stride, (tiles.NIBBLES * step.steps + 1) // 2
         for row in range(0, used, 2):

@@ -8,12 +8,13 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+from numba import types
 
 from qnets.kernels.jit import F32, I8, I16, I32, I64, Value, Variable, primitive, repeat, vector_of
-from qnets.kernels.target import TARGET
+from qnets.kernels.target import FEATURES, TARGET
 from qnets.kernels.vectors import FLOATS, LANES, embedded
 
-BY_TABLE = TARGET.counter == "table"
+BY_TABLE, BY_PAIRS = TARGET.counter == "table", TARGET.counter == "pairs"
 WIDTH = TARGET.vector_bytes
 BIT_ROWS, BIT_VECTORS = TARGET.bit_tile
 BIT_BLOCK = BIT_VECTORS * (WIDTH if BY_TABLE else WIDTH // 4)
@@ -85,6 +86,48 @@ def _pair_sums(lanes: Value, wider: Any) -> Value:
     return even + odd
 
 
+def _pairs_tile(
+    rows: int, masked: bool, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value
+) -> None:
+    """The total is Σ 2·popcount(half), over pairs of steps: four instructions where two popcounts take six.
+
+    Patches and weights hold a pair of words (x, y) as (x, X = x ^ y), and (w, W). In each bit,
+    the two words' mismatches add up to X − W + 2·half, where half is the majority of x ^ w, not X, and W.
+    """
+    words = vector_of(I32, LANES)
+    counts = _zeros(steps, words, rows, BIT_VECTORS)
+    for step in repeat(steps, 2):
+        for (row, column), count in counts.items():
+            x, x_odd = ((patches + stride * row + (step + k) * 4).load(I32).splat(LANES) for k in (0, 1))
+            w, w_odd = ((weights + ((step + k) * BIT_VECTORS + column) * WIDTH).load(words) for k in (0, 1))
+            count.value += _half(x ^ w, x_odd, w_odd).call("llvm.ctpop.{}")
+    for (row, column), count in counts.items():
+        _add_into(sums + row * SUMS_STRIDE + column * WIDTH, count.value, gain + gain)
+
+
+def _half(differing: Value, x_odd: Value, w_odd: Value) -> Value:
+    def formula(a: Any, b: Any, c: Any) -> Any:
+        return a ^ ((b ^ c) & (a ^ c))
+
+    if "+avx512f" not in FEATURES:
+        return formula(differing, x_odd, w_odd)
+    truth_table = differing.constant(I32, formula(0xF0, 0xCC, 0xAA))  # LLVM does not find this one instruction itself
+    return differing.call("llvm.x86.avx512.pternlog.d.512", x_odd, w_odd, truth_table)
+
+
+@primitive(types.int64)
+def fold_pairs(patch: Value, count: Value) -> Value:
+    """For `_pairs_tile`: rewrites the pairs of words in `count` bytes of a patch, and returns Σ popcount(X)."""
+    pairs = vector_of(I64, 4)
+    odd = Variable(count.constant(pairs, 0))
+    for at in repeat(count, 32):
+        both = (patch + at).load(pairs)
+        both ^= both << 32
+        (patch + at).store(both)
+        odd.value += (both >> 32).call("llvm.ctpop.{}")
+    return odd.value.call("llvm.vector.reduce.add.{}", returns=I64)
+
+
 @primitive()
 def pair_up(first: Value, second: Value, count: Value, target: Value, parities: Value) -> None:
     """For `_table_tile`: turns `count` bytes of two patches into a 16-bit offset into the tables for each nibble.
@@ -145,7 +188,7 @@ def _table_tile(
 
 
 def _tile(rows: int, masked: bool) -> Any:
-    emit = _table_tile if BY_TABLE else _popcount_tile
+    emit = _table_tile if BY_TABLE else _pairs_tile if BY_PAIRS and not masked else _popcount_tile
     return primitive()(lambda a, b, c, d, e, f: emit(rows, masked, a, b, c, d, e, f))
 
 
