@@ -153,6 +153,8 @@ def _sum_bits(step: Any, patches: int, stride: int, used: int, starts: int, chan
                     tiles.masked_tile(at, stride, span, steps, into, gain)
                 elif used - row <= 2:
                     tiles.short_tile(at, stride, span, steps, into, gain)
+                elif step.channels - channel <= BIT_BLOCK // 2:
+                    tiles.narrow_tile(at, stride, span, steps, into, gain)
                 else:
                     tiles.bit_tile(at, stride, span, steps, into, gain)
         weights += step.block_bytes // step.weight_planes

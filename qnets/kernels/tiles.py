@@ -58,14 +58,15 @@ def float_tile(patches: Value, stride: Value, gap: Value, weights: Value, steps:
 
 
 def _popcount_tile(
-    rows: int, masked: bool, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value
-) -> None:
+    rows: int, columns: int, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value,
+    masked: bool = False,
+) -> None:  # fmt: skip
     """The total is Σ popcount(patch ^ sign), or Σ popcount((patch ^ sign) & mask), and a step is 32 bits."""
     words = vector_of(I32, WIDTH // 4)
     counted = I8 if TARGET.counter == "bytes" else I32
     run = 31 if counted == I8 else 2**20  # steps before a count could overflow
     for start in repeat(steps, run):
-        counts = _zeros(steps, vector_of(counted, 8 * WIDTH // counted.width), rows, BIT_VECTORS)
+        counts = _zeros(steps, vector_of(counted, 8 * WIDTH // counted.width), rows, columns)
         for index in repeat(_run_length(steps, start, run)):
             step = start + index
             for (row, column), count in counts.items():
@@ -87,7 +88,7 @@ def _pair_sums(lanes: Value, wider: Any) -> Value:
 
 
 def _pairs_tile(
-    rows: int, masked: bool, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value
+    rows: int, columns: int, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value
 ) -> None:
     """The total is Σ 2·popcount(half), over pairs of steps: four instructions where two popcounts take six.
 
@@ -95,7 +96,7 @@ def _pairs_tile(
     the two words' mismatches add up to X − W + 2·half, where half is the majority of x ^ w, not X, and W.
     """
     words = vector_of(I32, LANES)
-    counts = _zeros(steps, words, rows, BIT_VECTORS)
+    counts = _zeros(steps, words, rows, columns)
     for step in repeat(steps, 2):
         for (row, column), count in counts.items():
             x, x_odd = ((patches + stride * row + (step + k) * 4).load(I32).splat(LANES) for k in (0, 1))
@@ -151,7 +152,7 @@ def pair_up(first: Value, second: Value, count: Value, target: Value, parities: 
 
 
 def _table_tile(
-    rows: int, masked: bool, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value
+    rows: int, columns: int, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value
 ) -> None:
     """The total is Σ 2·half(patch, sign) on AVX2, which has no popcount: the mismatches, but for the parities.
 
@@ -160,12 +161,12 @@ def _table_tile(
     """
     tables, octets, pairs = embedded(steps, "pair_tables", _PAIR_TABLES), vector_of(I8, 32), rows // 2
     run = 255 // (2 * NIBBLES)  # steps before a byte could overflow
-    wide = _zeros(steps, vector_of(I16, 16), rows, BIT_VECTORS, 2)
+    wide = _zeros(steps, vector_of(I16, 16), rows, columns, 2)
     for start in repeat(steps, run):
-        plain, shifted = (_zeros(steps, octets, pairs, BIT_VECTORS) for _ in range(2))
+        plain, shifted = (_zeros(steps, octets, pairs, columns) for _ in range(2))
         for index in repeat(_run_length(steps, start, run)):
             found: dict[tuple[int, ...], Value] = {}
-            for part, pair, column in product(range(NIBBLES), range(pairs), range(BIT_VECTORS)):
+            for part, pair, column in product(range(NIBBLES), range(pairs), range(columns)):
                 nibble = (start + index) * NIBBLES + part
                 offset = (patches + stride * (2 * pair) + nibble * 2).load(I16).widen(steps.kind)
                 table = (tables + offset).load(vector_of(I8, 16))
@@ -187,13 +188,15 @@ def _table_tile(
             _add_into(sums + row * SUMS_STRIDE + (4 * column + 2 * upper + odd) * 32, counts32, gain + gain)
 
 
-def _tile(rows: int, masked: bool) -> Any:
-    emit = _table_tile if BY_TABLE else _pairs_tile if BY_PAIRS and not masked else _popcount_tile
-    return primitive()(lambda a, b, c, d, e, f: emit(rows, masked, a, b, c, d, e, f))
+def _tile(emit: Any, rows: int, columns: int, **options: bool) -> Any:
+    return primitive()(lambda a, b, c, d, e, f: emit(rows, columns, a, b, c, d, e, f, **options))
 
 
-bit_tile, masked_tile = _tile(BIT_ROWS, masked=False), _tile(BIT_ROWS, masked=True)
-short_tile = _tile(2, masked=False)  # for the last rows, and a lone image's dense layers
+_binary_tile = {"table": _table_tile, "pairs": _pairs_tile, "bytes": _popcount_tile}[TARGET.counter]
+bit_tile = _tile(_binary_tile, BIT_ROWS, BIT_VECTORS)
+short_tile = _tile(_binary_tile, 2, BIT_VECTORS)  # for the last rows, and a lone image's dense layers
+narrow_tile = _tile(_binary_tile, BIT_ROWS, BIT_VECTORS // 2)  # for the last channels
+masked_tile = _tile(_popcount_tile, BIT_ROWS, BIT_VECTORS, masked=True)
 
 
 def padded(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
