@@ -7,13 +7,17 @@ from qnets.kernels.steps import round_up
 
 @dataclass(eq=False)
 class Buffer:
-    """One image's rows of a value. It is in use from step `first` to step `last`."""
+    """One image's rows of a value. It is in use from step `first` to step `last`.
+
+    It may take the place of the buffer that it `overwrites`, if the step that writes it is the last to read that one.
+    """
 
     positions: int
     stride: int
     first: int = -1
     last: int = -1
     start: int = 0
+    overwrites: "Buffer | None" = None
 
     def touch(self, step: int) -> None:
         self.first, self.last = step if self.first < 0 else self.first, step
@@ -30,6 +34,8 @@ def place(buffers: list[Buffer], images: int, alignment: int = 64) -> int:
             if buffer.start + length <= start:
                 break
             buffer.start = end
+        if buffer.overwrites and buffer.overwrites.last == buffer.first:
+            buffer.start = buffer.overwrites.start
         live.append((buffer.start, buffer.start + length, buffer))
         size = max(size, buffer.start + length)
     return size

@@ -200,6 +200,7 @@ class Plan:
         other = None if chain.added is None else self.floats(chain.added)
         y, inputs = self.graph.values[packed or made], x.channels // groups
         target = _bits_for(y, y.channels) if packed else _floats_for(y)
+        target.overwrites = other if on_bits else None  # adding in place keeps a large image in the cache
 
         parts = (node.weight if on_bits else node.weight_values).reshape(groups, y.channels // groups, inputs, -1)
         for group, part in enumerate(parts):
