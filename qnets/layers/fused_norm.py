@@ -11,7 +11,7 @@ from qnets.kernels.rule import NO_RULE, Rule
 from qnets.kernels.steps import round_up
 from qnets.kernels.vectors import LANES
 from qnets.quantizers.fast import ordered_like, readable_gradient
-from qnets.quantizers.launch import run_kernel
+from qnets.quantizers.launch import recorded, run_kernel
 
 CHUNK_ELEMENTS, LEAST_CHUNK_ROWS, MOST_CHUNKS = 2**14, 128, 64
 
@@ -24,7 +24,8 @@ class NormThenStep(torch.autograd.Function):
         y, numbers = torch.empty_like(x), np.zeros((NUMBERS, round_up(x.shape[1], LANES)), np.float32)
         statistics = norm.running_mean.numpy(), norm.running_var.numpy(), float(norm.momentum), float(norm.eps)
         _run(normalize, (x, y), rule, numbers, weight.numpy(), bias.numpy(), *statistics)
-        norm.num_batches_tracked.add_(1)
+        count = norm.num_batches_tracked.numpy()
+        recorded(lambda: count.fill(count.item() + 1))  # torch's add_ takes as long as a small kernel
         ctx.save_for_backward(x)
         ctx.rule, ctx.numbers, ctx.strides = rule, numbers, y.stride()
         return y

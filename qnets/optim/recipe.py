@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from qnets.layers.base import quantized_layers
+from qnets.optim.adamw import AdamW
 
 RATE, CHANNEL_RATE = 1e-2, 2e-2
 LATENT_DECAY, FLOAT_DECAY = 15, 3  # rate × weight decay × steps
@@ -34,7 +35,8 @@ def default_optimizer(model: nn.Module, steps: int) -> Optimizer:
     if not groups:
         raise ValueError("the model has no parameters to train")
     settings = [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()]
-    return torch.optim.AdamW(settings, fused=True)
+    is_uniform = all(parameter.is_cpu and parameter.dtype == torch.float32 for parameter in model.parameters())
+    return AdamW(settings) if is_uniform else torch.optim.AdamW(settings, fused=True)
 
 
 def default_schedule(optimizer: Optimizer, steps: int, power: float = 2) -> LambdaLR:

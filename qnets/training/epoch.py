@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from tqdm.auto import tqdm
 
+from qnets.optim.recipe import default_loss
 from qnets.training.devices import best_layout
 from qnets.training.distillation import Teacher
 from qnets.training.feeding import Data, batches, with_last_merged
@@ -37,7 +38,7 @@ class Stepper:
         live = self.device.type == "cpu" and not bar.disable  # reading would make an accelerator wait
         arrange = None
         self.replica.train()
-        forward = self.replica if self.bfloat16 else Replayed(self.replica)
+        passes = Replayed(self.replica, direct=self.loss is default_loss)  # which comes only with the default optimizer
         for all_x, all_y in with_last_merged(batches(train, self.device), steps, 2 * sharing.count):
             if len(all_x) < sharing.count:
                 raise ValueError(f"a batch of {len(all_x)} rows cannot be shared among {sharing.count} processes")
@@ -45,7 +46,7 @@ class Stepper:
             x, y = arrange(sharing.share(all_x)), sharing.share(all_y)
             self.optimizer.zero_grad()
             with torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
-                logits = forward(x)
+                logits = passes(x)
             loss = meter.add(x, logits, y)
             if live and bar.n % BATCHES_AT_ONCE == 0:
                 mean_loss, mean_accuracy, _ = meter.read()
@@ -54,7 +55,7 @@ class Stepper:
                 loss = self.teacher.blend(loss, x, logits)
             if sharing.count > 1:
                 loss = loss * (sharing.count * len(x) / len(all_x))  # each row counts the same when shares are uneven
-            loss.backward()
+            passes.backward(loss)
             self.optimizer.step()
             if self.batch_scheduler:
                 self.batch_scheduler.step()

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from qnets.layers import Normalize, Normalized, QuantDense
 from qnets.quantizers import STE, Binarize, Heaviside, Identity, PolynomialSTE, Quantizer, Sign, Ternary
-from qnets.quantizers.fast import HOOKS, can_be_skipped, kernels_can_read, readable_gradient
+from qnets.quantizers.fast import HOOKS, can_be_skipped, kernels_can_read, ordered_like, readable_gradient
 from qnets.quantizers.launch import Tape, recording
 
 # What these compute depends only on their tensors and their attributes.
@@ -29,18 +29,34 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_
 
 
 class Replayed:
-    """Stands for a model in training, and calls it whenever the tapes might not do as it would."""
+    """Stands for a model in training, and calls it whenever the tapes might not do as it would.
 
-    def __init__(self, model: nn.Module) -> None:
+    `direct` suits a loss of the logits alone and an optimizer that keeps no gradient. Autograd then stops at the
+    logits, and the parameters' gradients are the tape's own memory.
+    """
+
+    def __init__(self, model: nn.Module, direct: bool = False) -> None:
         self.model, self.parameters = model, [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._is_usable = True
+        self._is_usable, self._direct = True, direct
         self._tensors = [*model.parameters(), *model.buffers()]
         self._forward: Tape = []
         self._backward: Tape = []
 
     def __call__(self, x: Tensor) -> Tensor:
         self._is_usable = self._is_usable and self._fill_logits(x)
-        return _Passes.apply(self, *self.parameters) if self._is_usable else self.model(x)
+        if not self._is_usable:
+            return self.model(x)
+        if not self._direct:
+            return _Passes.apply(self, *self.parameters)
+        self._leaf = self.logits.detach().clone().requires_grad_()
+        return self._leaf
+
+    def backward(self, loss: Tensor) -> None:
+        """Fills the parameters' gradients, for a loss of the last call's logits."""
+        loss.backward()
+        if self._is_usable and self._direct and self._leaf.grad is not None:
+            for parameter, gradient in zip(self.parameters, self.gradients(self._leaf.grad), strict=True):
+                parameter.grad = gradient
 
     def _fill_logits(self, x: Tensor) -> bool:
         """Records or replays the forward pass, and tells whether it could."""
@@ -54,7 +70,7 @@ class Replayed:
         weights = [layer.weight for layer in self.model.modules() if isinstance(layer, QuantDense)]
         largest = max((max(len(x), min(weight.shape)) * max(weight.shape) for weight in weights), default=0)
         is_ordinary = kernels_can_read(x, *self._tensors) and x.dtype == torch.float32 and not x.requires_grad
-        return is_ordinary and 0 < largest <= MOST_ELEMENTS
+        return is_ordinary and not torch.is_autocast_enabled("cpu") and 0 < largest <= MOST_ELEMENTS
 
     def _record_forward(self, x: Tensor) -> None:
         self._x, self._recorded = x.clone(), self._situation(x)
@@ -92,11 +108,15 @@ class Replayed:
         if not self._backward:
             self._to_logits = to_logits.clone()
             with recording(self._backward), _Recorder(self._backward):
-                self._gradients = torch.autograd.grad(self.logits, self.parameters, self._to_logits, allow_unused=True)
+                found = torch.autograd.grad(self.logits, self.parameters, self._to_logits, allow_unused=True)
+                self._gradients = [  # a fused optimizer reads each in its parameter's order
+                    part if part is None else ordered_like(part, parameter.stride())
+                    for part, parameter in zip(found, self.parameters, strict=True)
+                ]
         else:
             self._to_logits.copy_(to_logits)
             _replay(self._backward)
-        return (gradient if gradient is None else gradient.clone() for gradient in self._gradients)
+        return self._gradients
 
 
 class _Passes(torch.autograd.Function):
@@ -109,7 +129,8 @@ class _Passes(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.replayed.gradients(readable_gradient(gradient))
+        found = ctx.replayed.gradients(readable_gradient(gradient))
+        return None, *(part if part is None else part.clone() for part in found)
 
 
 class _Recorder(TorchDispatchMode):
@@ -149,7 +170,7 @@ def _is_predictable(model: nn.Module) -> bool:
         all(type(part) in PREDICTABLE and getattr(part, "momentum", 0) is not None for part in _parts(model))
         and not any(callable(value) for part in _parts(model) for value in vars(part).values())
         and all(can_be_skipped(module, type(module).forward) for module in model.modules())
-        and not any(parameter._backward_hooks for parameter in model.parameters())
+        and not any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in model.parameters())
     )
 
 

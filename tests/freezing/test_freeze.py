@@ -175,6 +175,23 @@ def test_what_cannot_be_lowered_names_its_layer(make):
         freeze(model, torch.randn(4, 8))
 
 
+@pytest.mark.parametrize("again", [0, 1])
+def test_a_shortcut_is_overwritten_only_by_its_last_reader(again):
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = (
+                qnets.QuantConv(20, 20, 3, padding=1, input_quantizer=Sign(), output_quantizer=None) for _ in range(2)
+            )
+
+        def forward(self, x):
+            y = self.first(x) + x
+            return self.second(y) + (x if again else y)
+
+    model, x = Twice().eval(), torch.randn(3, 20, 9, 9)
+    torch.testing.assert_close(qnets.freeze(model, x)(x), model(x), rtol=1e-5, atol=1e-4)
+
+
 def test_pruned_watched_and_one_channel_layers_freeze():
     model = nn.Sequential(nn.BatchNorm2d(1), nn.Flatten(), Sign(), nn.Linear(16, 3)).eval()
     prune.l1_unstructured(model[3], "weight", 0.5)

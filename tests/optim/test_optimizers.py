@@ -6,6 +6,7 @@ from torch import nn
 
 from qnets import QuantDense, Sign
 from qnets.optim import AdaBelief, Bop, Muon
+from qnets.optim.adamw import AdamW
 from qnets.optim.recipe import default_loss
 
 
@@ -20,6 +21,23 @@ def test_adabelief_takes_the_papers_steps():
         s = 0.999 * s + 0.001 * (g - m) ** 2
         expected -= 0.1 * m / (1 - 0.9**step) / (s / (1 - 0.999**step)) ** 0.5
         assert weight.item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_default_adamw_is_torchs(scaled):
+    def run(make):
+        torch.manual_seed(0)
+        layer, unused = nn.Linear(5, 3), nn.Parameter(torch.ones(2))
+        groups = [{"params": [layer.weight], "weight_decay": 0.3}, {"params": [layer.bias], "lr": 0.1, "amsgrad": True}]
+        optimizer, scaler = make([*groups, {"params": [unused]}]), torch.amp.GradScaler("cpu", enabled=scaled)
+        for step in range(4):
+            optimizer.zero_grad(set_to_none=step % 2 == 0)
+            scaler.scale(layer(torch.randn(4, 5)).square().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return layer.state_dict(), optimizer.state_dict()
+
+    torch.testing.assert_close(run(AdamW), run(lambda groups: torch.optim.AdamW(groups, fused=True)), rtol=0, atol=0)
 
 
 def test_bop_flips_as_larq_does():

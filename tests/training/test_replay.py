@@ -44,6 +44,27 @@ def test_weights_and_statistics_are_the_same(monkeypatch, name):
     assert assert_same_as_direct(monkeypatch, NETWORKS[name](), data) == 10
 
 
+@pytest.mark.parametrize("name", NETWORKS)
+def test_weights_may_be_stored_transposed(monkeypatch, name):
+    model = NETWORKS[name]()
+    for weight in (weight for weight in model.parameters() if weight.ndim == 2):
+        weight.data = weight.data.T.contiguous().T
+    assert assert_same_as_direct(monkeypatch, model, some_batches()) == 10
+
+
+@pytest.mark.parametrize("options", [{"bfloat16": True}, {"teacher": nn.Linear(90, 10)}])
+def test_the_default_recipe_with_options(monkeypatch, options):
+    replays = assert_same_as_direct(monkeypatch, NETWORKS["mlp"](), some_batches(), lambda _: options)
+    assert replays == (10 if "teacher" in options else 0)
+
+
+def test_hooks_on_gradients_run():
+    model, seen = NETWORKS["mlp"](), []
+    model[2].weight.register_post_accumulate_grad_hook(seen.append)
+    qnets.train_model(model, some_batches(), epochs=1, device="cpu")
+    assert len(seen) == 6
+
+
 @pytest.mark.parametrize("value", [0.0, 0.5])
 def test_a_later_batch_may_hold_more_than_signs(monkeypatch, value):
     data = [(x.sign(), y) for x, y in some_batches()]
