@@ -79,6 +79,7 @@ def _place(start: int, lane: int, index: int, bits: int, masked: bool) -> int:
         pairs = bits ^ bits >> 2
         return count_bits(bits) + count_bits((pairs ^ pairs >> 1) & 0x1111)  # each nibble's count rounds up to even
     if BY_PAIRS and not masked:
+        # Words (w, v) are stored as (w, W = w ^ v), from parts in any order. The tile's total is popcount(W) too high.
         first = masks_at(start + (index >> 2) * 2 * WEIGHT_STEP + 4 * lane + 2 * (index & 1))
         odd = np.int64(first[WEIGHT_STEP // 2])
         first[WEIGHT_STEP // 2] = odd ^ bits

@@ -107,6 +107,8 @@ def _pairs_tile(
 
 
 def _half(differing: Value, x_odd: Value, w_odd: Value) -> Value:
+    """The majority of `differing`, not `x_odd`, and `w_odd`."""
+
     def formula(a: Any, b: Any, c: Any) -> Any:
         return a ^ ((b ^ c) & (a ^ c))
 
