@@ -5,6 +5,7 @@ import numpy as np
 from qnets.graph import Conv, Product, Value
 
 MOST_PASSES = 16  # input planes × weight planes, past which floats are quicker
+MOST_BITS = 2**22  # in all passes over a patch: a tile's partial sums reach four times this, and must stay exact
 
 
 def weight_planes(levels: tuple[float, ...]) -> tuple[int, np.ndarray] | None:
@@ -21,7 +22,8 @@ def runs_on_bits(node: Product, x: Value) -> bool:
     if is_depthwise(node) or not (node.levels and x.levels) or (planes := weight_planes(node.levels)) is None:
         return False
     even = np.allclose(x.levels, np.linspace(x.levels[0], x.levels[-1], len(x.levels)), rtol=1e-7, atol=0)
-    return even and planes[0] * (len(x.levels) - 1) <= MOST_PASSES
+    passes = planes[0] * (len(x.levels) - 1)
+    return even and passes <= MOST_PASSES and passes * node.weight[0].size <= MOST_BITS
 
 
 def is_depthwise(node: Product) -> bool:

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import qnets
-from qnets.graph import reference
+from qnets.engine.choice import runs_on_bits
+from qnets.graph import Dense, Graph, Reshape, Threshold, reference
 from qnets.kernels.target import TARGET
 
 TESTS = Path(__file__).parents[1]
@@ -61,6 +62,23 @@ def test_wrong_input_is_named(packed, x, spoil, message):
 def test_printing_shows_kernels_and_what_stays_float(packed):
     assert "bits: binary weights, binary input" in str(packed)
     assert str(packed).endswith("multiply in float: 1")
+
+
+def one_long_sum(positions):
+    """Its words of weights differ from their neighbours in every bit, which makes the largest partial sums."""
+    signs, weight = (-1.0, 1.0), np.repeat(np.arange(1023, dtype=np.uint8) // 32 % 2, positions)
+    nodes = (
+        Threshold(inputs=(0,), thresholds=np.zeros((1, 1023), np.float32), falling=np.zeros(1023, bool), levels=signs),
+        Reshape(inputs=(1,), shape=weight.shape),
+        Dense(inputs=(2,), weight=weight[None], levels=signs),
+    )
+    return Graph((1023, positions), nodes)
+
+
+def test_sums_run_on_bits_only_while_they_are_exact():
+    longest, too_long = one_long_sum(4099), one_long_sum(10_251)
+    assert [runs_on_bits(graph.nodes[2], graph.values[2]) for graph in (longest, too_long)] == [True, False]
+    assert qnets.PackedModel(longest)(np.full((1, 1023, 4099), -1.0)).item() == 4099
 
 
 @pytest.mark.parametrize("images", [1, 2, 7])
