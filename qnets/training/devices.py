@@ -9,7 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from qnets.data import Batches
+from qnets.layers.base import quantized_layers
 from qnets.layers.inspection import evaluating
+
+SIGNS = {-1, 0, 1}
 
 
 def choose_device(device: torch.device | str = "auto") -> torch.device:
@@ -55,6 +58,16 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def gains_from_bfloat16(model: nn.Module, device: torch.device) -> bool:
+    """Whether autocast speeds up training. The CPU's bit kernels work in float32, so it would only add conversions."""
+    on_bits = device.type == "cpu" and any(
+        quantizer.levels and SIGNS.issuperset(quantizer.levels + layer.weight_levels)
+        for layer in quantized_layers(model).values()
+        for quantizer in (layer.input_quantizer, layer.output_quantizer)
+    )
+    return has_fast_bfloat16(device) and has_convolutions(model) and not on_bits
 
 
 def best_layout(model: Any, x: Tensor) -> Callable[[Tensor], Tensor]:

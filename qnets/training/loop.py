@@ -18,7 +18,7 @@ from qnets.files import StrPath, check_writable
 from qnets.optim.recipe import default_loss, default_schedule
 from qnets.training.arguments import check_arguments, check_functions, optimizer_and_scheduler
 from qnets.training.checkpoint import RunState
-from qnets.training.devices import choose_device, has_convolutions, has_fast_bfloat16, resident, seeded_generators
+from qnets.training.devices import choose_device, gains_from_bfloat16, resident, seeded_generators
 from qnets.training.distillation import Teacher
 from qnets.training.epoch import Stepper
 from qnets.training.feeding import Data, Sample
@@ -68,7 +68,8 @@ def train_model(
         loss: Maps (logits, labels) to the batch's mean loss. The default recipe smooths `cross_entropy`'s labels.
         teacher: A trained model to distil from, or a `Teacher` with other settings.
         device: "auto" is CUDA or MPS when present, else the CPU.
-        bfloat16: Whether training steps use autocast. By default convolutional models do, on hardware that has it.
+        bfloat16: Whether training steps use autocast. By default convolutional models do, on hardware that has it,
+            but for those that run on bits on a CPU.
         seed: Seeds the order of batches and any noise. By default it is drawn from torch's generator.
         settle: Whether to measure batchnorm statistics anew after the last epoch. The default recipe does.
         train_rows: At most about this many training rows are measured after each epoch; `None` means all.
@@ -89,7 +90,7 @@ def train_model(
             helper.to(device)
     smoothed = default_loss if optimizer is None and loss is cross_entropy else loss
     settle = optimizer is None if settle is None else settle
-    bfloat16 = has_fast_bfloat16(device) and has_convolutions(model) if bfloat16 is None else bfloat16
+    bfloat16 = gains_from_bfloat16(model, device) if bfloat16 is None else bfloat16
     seed = ranks.first(int(torch.randint(2**31, ()) if seed is None else seed))
     with _seeded(seed, 0, train, device):
         steps = operator.length_hint(train) or sum(1 for _ in train)

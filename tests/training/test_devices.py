@@ -48,6 +48,24 @@ def test_auto_prefers_cuda_then_mps(cuda, mps, expected, monkeypatch):
     assert str(devices.choose_device()) == expected
 
 
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+@pytest.mark.parametrize(
+    ("options", "gains"),
+    [
+        ({}, False),
+        ({"input_quantizer": qnets.Sign(), "output_quantizer": None}, False),
+        ({"output_quantizer": None}, True),
+        ({"weight_quantizer": None}, True),
+    ],
+)
+def test_a_cpu_uses_autocast_only_for_float_convolutions(options, gains, has_bfloat16, digits, monkeypatch):
+    monkeypatch.setattr(devices, "has_fast_bfloat16", lambda _: has_bfloat16)
+    model, seen = torch.nn.Sequential(qnets.QuantConv(1, 10, 28, **options), torch.nn.Flatten()), set()
+    model.register_forward_pre_hook(lambda *_: seen.add(torch.is_autocast_enabled("cpu")))
+    qnets.train_model(model, digits[0].sample(16), epochs=1, device="cpu")
+    assert (True in seen) == (gains and has_bfloat16)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("streamed", [False, True])
 def test_the_whole_path_on_cuda(digits, streamed, tmp_path):
