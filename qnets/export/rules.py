@@ -12,6 +12,7 @@ from qnets.engine.inputs import checked_input
 from qnets.export.common import graph_of, refusal, spacing
 from qnets.files import StrPath, replacing
 from qnets.graph import Affine, Dense, Graph, Node, Reshape, Threshold, reference
+from qnets.levels import is_signs
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ def to_rules(packed: PackedModel, path: StrPath | None = None, *, features: Sequ
         if isinstance(node, Threshold) and not rules.scaling and (positions == 1 or not rules.scores):
             layers += bool(rules.scores)
             rules.scores = _fired(node, rules, f"h{layers}") if rules.scores else _tested(node, positions)
-        elif isinstance(node, Dense) and graph.values[number].levels and node.levels and set(node.levels) <= {-1, 0, 1}:
+        elif isinstance(node, Dense) and graph.values[number].levels and is_signs(node.levels):
             rules.scores = [_summed(weights, rules.scores) for weights in node.weight_values]
         elif isinstance(node, Affine) and rules.scores and len(graph.values[number].shape) == 1:
             rules.scaling.append(node)

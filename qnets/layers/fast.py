@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qnets.kernels.steps import MAX_POOLED, pooled_table, window_table
+from qnets.levels import is_signs
 from qnets.quantizers import Quantizer
 from qnets.quantizers.fast import can_be_skipped, kernels_can_read
 
@@ -94,7 +95,7 @@ def _is_stem(x: Tensor, weight: Tensor) -> bool:
 
 def _begins_with_signs(tensor: Tensor) -> bool:
     """A glance that spares float layers the cost of an attempt."""
-    return set(tensor.detach().as_strided([min(16, tensor.shape[1])], [tensor.stride(1)]).tolist()) <= {-1, 0, 1}
+    return is_signs(tensor.detach().as_strided([min(16, tensor.shape[1])], [tensor.stride(1)]).tolist())
 
 
 def fusable_pool(pool: Any, dims: int) -> tuple[int, ...] | None:

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from qnets.data import Batches
 from qnets.layers.base import quantized_layers
 from qnets.layers.inspection import evaluating
-
-SIGNS = {-1, 0, 1}
+from qnets.levels import is_signs
 
 
 def choose_device(device: torch.device | str = "auto") -> torch.device:
@@ -63,7 +62,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 def gains_from_bfloat16(model: nn.Module, device: torch.device) -> bool:
     """Whether autocast speeds up training. The CPU's bit kernels work in float32, so it would only add conversions."""
     on_bits = device.type == "cpu" and any(
-        quantizer.levels and SIGNS.issuperset(quantizer.levels + layer.weight_levels)
+        is_signs(quantizer.levels) and is_signs(layer.weight_levels)
         for layer in quantized_layers(model).values()
         for quantizer in (layer.input_quantizer, layer.output_quantizer)
     )

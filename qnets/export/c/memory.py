@@ -2,16 +2,11 @@
 
 from qnets.engine.arena import Buffer, place
 from qnets.graph import Graph, Pool, Product, Reshape, Value
-
-SIGNS = {-1.0, 0.0, 1.0}
+from qnets.levels import is_signs
 
 
 def element_type(value: Value) -> str:
     return "float" if value.bound is None else "int32_t"
-
-
-def is_signs(levels: tuple[float, ...]) -> bool:
-    return bool(levels) and set(levels) <= SIGNS
 
 
 def plane_bytes(value: Value) -> int:

@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
-from qnets.export.c.memory import SIGNS, Memory, bit_planes, element_type, is_signs, plane_bytes
+from qnets.export.c.memory import Memory, bit_planes, element_type, plane_bytes
 from qnets.export.c.text import array, block, lines, loop, number
 from qnets.graph import Conv, Product, Value, Window
+from qnets.levels import SIGNS, is_signs
 
 TOGETHER = 4  # channels that share each load of the patch
 

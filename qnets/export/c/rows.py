@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from qnets.export.c.memory import Memory, bit_planes, element_type, is_signs, plane_bytes
+from qnets.export.c.memory import Memory, bit_planes, element_type, plane_bytes
 from qnets.export.c.products import over_window, product
 from qnets.export.c.text import array, block, comment, lines, loop, number
 from qnets.export.common import whole_thresholds
 from qnets.graph import Activation, Affine, Graph, Join, Node, Pool, Product, Reshape, Threshold, Value
+from qnets.levels import is_signs
 
 FORMULAS = {
     "clip": "x[c] < first[c] ? first[c] : x[c] > second[c] ? second[c] : x[c]",
