@@ -15,7 +15,7 @@ from tabulate import tabulate
 
 import qnets
 from qnets import models
-from qnets.kernels.target import TARGET
+from qnets.backends.cpu.kernels.target import TARGET
 from qnets.timing import take_turns
 
 CIFAR, MNIST = (3, 32, 32), (1, 28, 28)

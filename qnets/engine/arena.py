@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from qnets.kernels.steps import round_up
+from qnets.backends.cpu.kernels.steps import round_up
 
 
 @dataclass(eq=False)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from qnets.backends.cpu.kernels.steps import MAX_POOLED, Tail
 from qnets.engine.choice import runs_on_bits
 from qnets.graph import Activation, Affine, Conv, Graph, Join, Node, Pool, Product, Reshape, Threshold
-from qnets.kernels.steps import MAX_POOLED, Tail
 
 
 @dataclass

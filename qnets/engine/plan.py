@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from qnets.backends.cpu.kernels.product import CHUNK, float_fields, scratch_bytes
+from qnets.backends.cpu.kernels.steps import Kind, bit_bytes, make_step
 from qnets.engine import weights
 from qnets.engine.arena import Buffer, place
 from qnets.engine.choice import is_depthwise
 from qnets.engine.fusion import Chain, Fusion, tail_of
 from qnets.graph import Activation, Conv, Graph, Join, Node, Pool, Product, Reshape, Threshold, Value, Window
-from qnets.kernels.product import CHUNK, float_fields, scratch_bytes
-from qnets.kernels.steps import Kind, bit_bytes, make_step, pooled_table, window_table
+from qnets.window import Geometry
 
 CACHE_BYTES = 2**18  # images run together while their values fit in this
 MOST_AT_ONCE = 32
@@ -180,7 +181,7 @@ class Plan:
 
     def _pool(self, number: int, kind: Kind, source: Buffer, window: Window, fill: float, **fields: Any) -> None:
         x, y = self.graph.values[self.graph.nodes[number - 1].inputs[0]], self.graph.values[number]
-        table = _table(x, window)
+        table = window.table(x.shape[1:])
         self.microseconds += y.size * table.shape[-1] / 10_000
         self._floats[number] = self._add(
             kind, source, _floats_for(y), window=table, taps=table.shape[-1], source_positions=x.positions,
@@ -190,11 +191,11 @@ class Plan:
     def _product(self, number: int, node: Product) -> None:
         index, groups, pad_value = self.fusion.read_by(node), getattr(node, "groups", 1), getattr(node, "pad_value", 0)
         x, on_bits = self.graph.values[index], self.fusion.takes_bits(node)
-        # A dense layer is one window over all of the positions that were flattened for it.
-        table = _table(x, node.window) if isinstance(node, Conv) else np.arange(x.positions, dtype=np.int32)
         made, pool = self.fusion.pool_after(number)
-        table = pooled_table(table, pool) if pool else table[..., None, :]
-        table = table.reshape(-1, *table.shape[-2:])
+        if isinstance(node, Conv):
+            table = Geometry(node.window, pool=pool).table(x.shape[1:])
+        else:  # one window over all of the positions that were flattened for it
+            table = np.arange(x.positions, dtype=np.int32)[None, None]
         packed = self.fusion.threshold_after(made) if groups == 1 else None
         chain = self._chain(made, None, number) if groups == 1 else Chain(made)
         other = None if chain.added is None else self.floats(chain.added)
@@ -241,7 +242,3 @@ def _bits_for(value: Value, channels: int) -> Buffer:
 def _rows_of(value: Value) -> dict[str, Any]:
     """Reads floats as this value's rows, whichever shape they were written in."""
     return {"source_stride": 4 * value.channels}
-
-
-def _table(x: Value, window: Window) -> np.ndarray:
-    return window_table(x.shape[1:], window.kernel, window.stride, window.dilation, window.margins)

@@ -5,11 +5,11 @@ import os
 
 import numpy as np
 
+from qnets.backends.cpu.kernels.inference import BAD_INPUT, run
+from qnets.backends.cpu.kernels.thread_pool import PROGRESS_BYTES, helpers, new_progress
+from qnets.backends.cpu.kernels.threads import TICKET
 from qnets.engine.plan import Plan
 from qnets.graph import Graph
-from qnets.kernels.helpers import PROGRESS_BYTES, helpers, new_progress
-from qnets.kernels.inference import BAD_INPUT, run
-from qnets.kernels.threads import TICKET
 
 MICROSECONDS_A_THREAD = 50  # less work than this does not repay waking one
 _NO_ARENA = np.empty(0, np.uint8)

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from qnets.backends.cpu.kernels.bit_weights import bit_layout, weight_fields
+from qnets.backends.cpu.kernels.tiles import padded
 from qnets.engine.choice import weight_planes
 from qnets.engine.fusion import Chain
 from qnets.graph import Activation, Affine
-from qnets.kernels.bit_weights import bit_layout, weight_fields
-from qnets.kernels.tiles import padded
 
 
 def bit_fields(

@@ -5,17 +5,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from qnets.freezing.builder import Builder, Signal, check_agreement
 from qnets.freezing.operations import shifted, weight_fields
 from qnets.freezing.stages import FreezeError, Stage, affine, chained
 from qnets.freezing.thresholds import fold
 from qnets.freezing.tracing import Interpreter, child_name, examples_of, signals_in
-from qnets.graph import Conv, Dense, Product, Threshold, Value, Window
+from qnets.graph import Conv, Dense, Product, Threshold, Value
 from qnets.layers import FeatureQuantizer, Normalize, QuantConv, QuantDense, ShiftedPReLU
+from qnets.ops.choice import has_stock
 from qnets.quantizers import Identity, LearnedSign, Quantizer
 from qnets.quantizers.base import along
+from qnets.torch_internals import BatchNorm
 
 
 class Lowering:
@@ -37,7 +38,7 @@ class Lowering:
     def _lower(self, module: Any, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         x = arguments[0] if arguments else None
         if not isinstance(x, Signal):
-            return Interpreter(self, module, name).run_on(arguments, options)
+            return Interpreter(self.builder, self.module, module, name).run_on(arguments, options)
         if _runs_as(module, Identity, nn.Identity):
             return x
         if _runs_as(module, QuantDense, QuantConv):
@@ -47,7 +48,7 @@ class Lowering:
                 raise FreezeError(name, f"{type(module).__name__} does not declare its `levels`")
             by_channel = isinstance(module, LearnedSign) or any(t.numel() > 1 for t in module.state_dict().values())
             return self.builder.then(x, Stage(name, module, levels=_levels(module), by_channel=by_channel))
-        if _runs_as(module, _BatchNorm, nn.SyncBatchNorm):
+        if _runs_as(module, BatchNorm, nn.SyncBatchNorm):
             return self.builder.then(x, _batchnorm(module, name))
         if _runs_as(module, Normalize):
             return self.builder.then(x, affine(name, module, 1 / module.std, -module.mean / module.std))
@@ -56,7 +57,7 @@ class Lowering:
             return shifted(self.builder, name, x, module.after)
         if _runs_as(module, FeatureQuantizer):
             return self._features(module, name, x)
-        return Interpreter(self, module, name).run_on(arguments, options)
+        return Interpreter(self.builder, self.module, module, name).run_on(arguments, options)
 
     def _layer(self, layer: QuantDense | QuantConv, name: str, x: Signal) -> Signal:
         x = self.module(layer.input_quantizer, child_name(name, "input_quantizer"), x)
@@ -64,8 +65,7 @@ class Lowering:
         fields = weight_fields(name, weight, layer.weight_levels)
         node: Product
         if isinstance(layer, QuantConv):
-            before, after = zip(*layer.margins(x.shape[1:]), strict=True)
-            window = Window(layer.kernel_size, layer.stride, layer.dilation, before, after)
+            window = layer.window(x.shape[1:])
             node = Conv(name=name, window=window, groups=int(layer.groups), pad_value=float(layer.pad_value), **fields)
         elif len(x.shape) == 1:
             node = Dense(name=name, **fields)
@@ -109,10 +109,10 @@ class Lowering:
 
 def _runs_as(module: nn.Module, *kinds: type[nn.Module]) -> bool:
     """Whether it is one of these, with that class's own `forward`. A subclass with another is traced."""
-    return any(isinstance(module, kind) and getattr(module.forward, "__func__", None) is kind.forward for kind in kinds)
+    return any(has_stock(module, kind, "forward") for kind in kinds)
 
 
-def _batchnorm(norm: _BatchNorm, name: str) -> Stage:
+def _batchnorm(norm: BatchNorm, name: str) -> Stage:
     if norm.running_var is None:
         raise FreezeError(name, "a batchnorm without running statistics depends on the batch")
 

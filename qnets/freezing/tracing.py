@@ -1,16 +1,14 @@
 """Following a custom `forward` with torch.fx."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from qnets.freezing.builder import Signal
+from qnets.freezing.builder import Builder, Signal
 from qnets.freezing.operations import ARITHMETIC, LOWERINGS, Call
 from qnets.freezing.stages import FreezeError
-
-if TYPE_CHECKING:
-    from qnets.freezing.modules import Lowering
 
 ROWS = 3  # of the example, on which each node is checked
 
@@ -50,13 +48,13 @@ class _Tracer(fx.Tracer):
 class Interpreter(fx.Interpreter):
     """Runs a traced `forward` on `Signal`s, lowering each call."""
 
-    def __init__(self, lowering: "Lowering", module: nn.Module, name: str) -> None:
+    def __init__(self, builder: Builder, lower_module: Callable[..., Any], module: nn.Module, name: str) -> None:
         try:
             graph = _Tracer().trace(module)
         except Exception as error:  # tracing runs the user's code on stand-ins, which can fail in any way
             raise FreezeError(name, f"torch.fx cannot trace {type(module).__name__}.forward ({error})") from error
         super().__init__(module, graph=graph)
-        self.lowering, self.layer, self.extra_traceback = lowering, name, False
+        self.builder, self.lower_module, self.layer, self.extra_traceback = builder, lower_module, name, False
         self.does_arithmetic = False
 
     def run_on(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -78,14 +76,10 @@ class Interpreter(fx.Interpreter):
         """A tensor with several readers becomes a value at once, so that what is waiting is not computed for each."""
         result = super().run_node(node)
         readers = [user for user in node.users if user.target not in ("size", "dim", getattr)]
-        return (
-            self.lowering.builder.settled(result, self.layer)
-            if isinstance(result, Signal) and len(readers) > 1
-            else result
-        )
+        return self.builder.settled(result, self.layer) if isinstance(result, Signal) and len(readers) > 1 else result
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return self.lowering.module(self.fetch_attr(target), child_name(self.layer, target), *args, **kwargs)
+        return self.lower_module(self.fetch_attr(target), child_name(self.layer, target), *args, **kwargs)
 
     def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
         return self._call(target, lambda x, *rest, **options: getattr(x, target)(*rest, **options), args, kwargs)
@@ -105,7 +99,7 @@ class Interpreter(fx.Interpreter):
         if function not in LOWERINGS or not isinstance(result, Tensor):
             raise FreezeError(self.layer, f"{type(self.module).__name__} uses {function}, which has no frozen form")
         self.does_arithmetic |= function in ARITHMETIC.split() and any(isinstance(n, int | float) for n in args)
-        call = Call(self.lowering.builder, self.layer, function, result, lambda x: target(x, *args[1:], **kwargs))
+        call = Call(self.builder, self.layer, function, result, lambda x: target(x, *args[1:], **kwargs))
         try:
             return LOWERINGS[function](call, *args, **kwargs)
         except TypeError as error:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-Shape = tuple[int, ...]
+from qnets.window import Shape, Window
+
 MAX_ELEMENTS = 2**27  # in one value, and in the windows of one convolution or pool
 EXACT = 2**24  # float32 holds every whole number up to this
 
@@ -77,41 +78,18 @@ class Value:
         return math.prod(self.shape[1:])
 
 
-@dataclass(frozen=True)
-class Window:
-    """A sliding window, with an entry for each spatial axis. `before` and `after` are the padding."""
-
-    kernel: Shape
-    stride: Shape
-    dilation: Shape
-    before: Shape
-    after: Shape
-
-    @property
-    def margins(self) -> list[tuple[int, int]]:
-        return list(zip(self.before, self.after, strict=True))
-
-    @property
-    def is_padded(self) -> bool:
-        return any(self.before + self.after)
-
-    def output_size(self, x: Value) -> Shape:
-        parts = self.kernel, self.stride, self.dilation, self.before, self.after
-        valid = all(
-            _whole_numbers(part, index < 3) and len(part) == len(x.shape) - 1 for index, part in enumerate(parts)
-        )
-        require(valid and self.kernel, f"{self} does not suit the shape {x.shape}")
-        size = tuple(
-            (n + a + b - gap * (k - 1) - 1) // step + 1
-            for n, k, step, gap, a, b in zip(x.shape[1:], *parts, strict=True)
-        )
-        require(min(size) > 0, f"its window is larger than its input of shape {x.shape}")
-        padded = math.prod(n + a + b for n, (a, b) in zip(x.shape[1:], self.margins, strict=True))
-        require(
-            max(math.prod(size + self.kernel), x.channels * padded) <= MAX_ELEMENTS,
-            "its windows are past the size limit",
-        )
-        return size
+def _checked_size(window: Window, x: Value) -> Shape:
+    """The number of windows along each axis of `x`."""
+    parts = window.kernel, window.stride, window.dilation, window.before, window.after
+    valid = all(_whole_numbers(part, index < 3) and len(part) == len(x.shape) - 1 for index, part in enumerate(parts))
+    require(valid and window.kernel, f"{window} does not suit the shape {x.shape}")
+    size = window.output_size(x.shape[1:])
+    require(min(size) > 0, f"its window is larger than its input of shape {x.shape}")
+    padded = math.prod(n + a + b for n, (a, b) in zip(x.shape[1:], window.margins, strict=True))
+    require(
+        max(math.prod(size + window.kernel), x.channels * padded) <= MAX_ELEMENTS, "its windows are past the size limit"
+    )
+    return size
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -174,7 +152,7 @@ class Conv(Product):
     pad_value: float = 0.0
 
     def output(self, x: Value) -> Value:
-        size = self.window.output_size(x)
+        size = _checked_size(self.window, x)
         require(
             _whole_numbers((self.groups,), 1) and _is_number(self.pad_value), "its groups or pad value are not valid"
         )
@@ -250,7 +228,7 @@ class Pool(Node):
 
     def output(self, x: Value) -> Value:
         require(self.kind in ("max", "mean"), f"there is no pool {self.kind!r}")
-        window, size = self.window, self.window.output_size(x)
+        window, size = self.window, _checked_size(self.window, x)
         for length, count, k, step, gap, before in zip(
             x.shape[1:], size, window.kernel, window.stride, window.dilation, window.before, strict=True
         ):

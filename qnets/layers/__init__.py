@@ -1,12 +1,12 @@
 """Quantized layers, and the small float ones that go with them."""
 
 from qnets.layers.base import QuantLayer
+from qnets.layers.channelwise import Normalize, Normalized, ShiftedPReLU, unscaled_batchnorm
 from qnets.layers.conv import QuantConv
 from qnets.layers.dense import QuantDense
 from qnets.layers.features import FeatureQuantizer
-from qnets.layers.pointwise import Normalize, Normalized, ShiftedPReLU, unscaled_batchnorm
 from qnets.layers.sparsity import L0Gate, l0_penalty
-from qnets.quantizers.fast import plain_torch
+from qnets.ops import plain_torch
 
 __all__ = [
     "FeatureQuantizer",

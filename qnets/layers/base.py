@@ -1,33 +1,42 @@
 """What dense and convolutional layers share: their options, and everything around the product."""
 
 import copy
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qnets.layers.fast import BATCHNORMS, normalize_and_quantize
-from qnets.layers.pointwise import NOTHING, Function
+from qnets import ops
+from qnets.layers.channelwise import NOTHING, Function
 from qnets.layers.sparsity import L0Gate
+from qnets.levels import is_whole, unit_of
+from qnets.ops.choice import has_stock
+from qnets.ops.exact_sums import whole_if_near
+from qnets.ops.quantizing import BATCHNORMS
 from qnets.quantizers import Identity, Quantizer, Sign, Ternary
 from qnets.quantizers.base import along
 from qnets.quantizers.clipping import Bounds, checked_bounds, keep_clipped
-from qnets.quantizers.fast import kernels_can_read
+from qnets.torch_internals import buffer_table
+from qnets.window import Window
 
 Activation = Callable[[Tensor], Tensor] | None
 Init = Callable[[Tensor], Any] | None
 
 # Defaults for signatures. Layers copy them, so that changing one layer's estimator changes no other's.
 TERNARY, IDENTITY, SIGN = Ternary(), Identity(), Sign()
+NO_WINDOW = Window()
 
 
 class QuantLayer(nn.Module):
     """input_quantizer → product → scale, bias → pool → norm → activation → output_quantizer
 
-    The options are described at `QuantDense`. A subclass writes `product`.
+    The options are described at `QuantDense`. A subclass with spatial axes writes `window`.
     """
+
+    pad_value: float = 0
 
     def __init__(
         self,
@@ -48,11 +57,9 @@ class QuantLayer(nn.Module):
     ) -> None:
         super().__init__()
         channels, dims = weight_shape[0], len(weight_shape) - 2
-        self.weight_lims = None if weight_lims is None else checked_bounds(weight_lims)
         self.weight = nn.Parameter(torch.empty(weight_shape, device=device, dtype=dtype))
         self.bias = nn.Parameter(self.weight.new_zeros(channels)) if bias else None
-        if self.weight_lims:
-            keep_clipped(self, "weight", self.weight_lims)
+        self.weight_lims = weight_lims
 
         self.input_quantizer = _as_quantizer(input_quantizer, "input_quantizer")
         self.weight_quantizer = _as_quantizer(weight_quantizer, "weight_quantizer")
@@ -67,6 +74,51 @@ class QuantLayer(nn.Module):
         self.activation = _as_module(activation)
         self.output_quantizer = _as_quantizer(output_quantizer, "output_quantizer")
         _refuse_constant_output(self.activation, self.output_quantizer, (channels, *[1] * dims))
+        for part in self.children():
+            part.to(device=device, dtype=dtype)
+        self.register_load_state_dict_pre_hook(_make_room_for_a_mask)
+
+    def forward(self, x: Tensor) -> Tensor:
+        sums = self._pooled_sums(self.input_quantizer(x))
+        return ops.norm_quantize(sums, self.norm, self.activation, self.output_quantizer)
+
+    def _pooled_sums(self, x: Tensor) -> Tensor:
+        if self.bias is None and self._only_rounds():
+            return self.product(x, self.weight, self.weight_quantizer, self.pool)
+        weight, scale = self.factored_weight()
+        y = self.product(x, weight)
+        y = y if scale is None else y * along(scale, y, 1).to(y.dtype)
+        return self.pool(y if self.bias is None else y + along(self.bias, y, 1).to(y.dtype))
+
+    def product(self, x: Tensor, weight: Tensor, quantizer: Quantizer = IDENTITY, pool: nn.Module = NOTHING) -> Tensor:
+        """pool(x ⋆ quantizer(weight)), (N, out, ...)."""
+        return ops.product(x, weight, quantizer, self.window(x.shape[2:]), self.pad_value, pool, self._has_exact_sums())
+
+    def window(self, size: Sequence[int]) -> Window:
+        """The window, with its padding, for an input of this spatial size."""
+        return NO_WINDOW
+
+    def _only_rounds(self) -> bool:
+        """Whether `factored_weight` is the weight quantizer's output and no more."""
+        quantizer = self.weight_quantizer
+        is_stock = has_stock(self, QuantLayer, "factored_weight") and has_stock(quantizer, Quantizer, "factor")
+        return is_stock and not (self.weight_sparsifier or self._masks()) and unit_of(quantizer.levels) == 1
+
+    def _has_exact_sums(self) -> bool:
+        """In training, a batchnorm's statistics move every tie off its threshold, and gates are not whole."""
+        is_needless = self.training and (self.weight_sparsifier or not isinstance(self.norm, nn.Identity))
+        return not is_needless and is_whole(self.weight_levels)
+
+    @property
+    def weight_lims(self) -> Bounds | None:
+        """The bounds to which each optimizer step clips the latent weights. They may be assigned."""
+        return vars(self)["weight_lims"]
+
+    @weight_lims.setter
+    def weight_lims(self, limits: Bounds | None) -> None:
+        vars(self)["weight_lims"] = None if limits is None else checked_bounds(limits)
+        for name in ("weight", "weight_orig"):  # the second is its name while it is pruned
+            keep_clipped(self, name, self.weight_lims)
 
     @torch.no_grad()
     def _init_weight(self, init: Init = None) -> None:
@@ -88,41 +140,47 @@ class QuantLayer(nn.Module):
             self.bias.zero_()
 
     def factored_weight(self) -> tuple[Tensor, Tensor | None]:
-        """The weights that enter the product, and the scale (out,) that follows it, if there is one."""
+        """The weights that enter the product, and the scale (out,) that follows it, if there is one.
+
+        Evenly spaced levels enter as whole numbers, so that the sums can be exact.
+        """
         values, scale = self.weight_quantizer.factor(self.weight)
+        if (unit := unit_of(self.weight_quantizer.levels)) != 1:
+            values, scale = (
+                whole_if_near(values / unit),
+                unit * (values.new_ones(len(values)) if scale is None else scale),
+            )
+        for mask in self._masks():
+            values = values * mask
         return self.weight_sparsifier(values) if self.weight_sparsifier else values, scale
 
     @property
     def weight_levels(self) -> tuple[float, ...]:
         """The values that enter the product in evaluation, ascending; none if the weights are float."""
-        levels = set(map(float, self.weight_quantizer.levels))
-        return tuple(sorted(levels | {0.0} if levels and self.weight_sparsifier else levels))
+        unit = unit_of(self.weight_quantizer.levels)
+        levels = {float(level if unit == 1 else round(level / unit)) for level in self.weight_quantizer.levels}
+        return tuple(sorted(levels | {0.0} if levels and (self.weight_sparsifier or self._masks()) else levels))
 
     def quantized_weight(self) -> Tensor:
         """The weights that the layer applies, scale included, in the shape of `weight`."""
         values, scale = self.factored_weight()
         return values if scale is None else values * along(scale, values, 0)
 
-    def product(self, x: Tensor, weight: Tensor, quantizer: Quantizer = IDENTITY, pool: nn.Module = NOTHING) -> Tensor:
-        """pool(x · quantizer(weight)), (N, out, ...). As one operation it can skip work that would be thrown away."""
-        raise NotImplementedError
+    def latent_weights(self) -> list[nn.Parameter]:
+        """The parameters behind `weight`: itself, unless it is pruned or parametrized."""
+        names = ("weight", "weight_orig", "weight_v")
+        return [
+            p for name, p in self.named_parameters() if name in names or name.startswith("parametrizations.weight.")
+        ]
 
-    def forward(self, x: Tensor) -> Tensor:
-        x, quantizer = self.input_quantizer(x), self._deferred_quantizer()
-        weight, scale = self.factored_weight() if quantizer is IDENTITY else (self.weight, None)
-        if scale is None and self.bias is None:
-            y = self.product(x, weight, quantizer, self.pool)
-        else:
-            y = self.product(x, weight, quantizer)
-            y = y if scale is None else y * along(scale, y, 1)
-            y = self.pool(y if self.bias is None else y + along(self.bias, y, 1))
-        return normalize_and_quantize(y, self.norm, self.activation, self.output_quantizer)
+    def _masks(self) -> list[Tensor]:
+        """Those of torch.nn.utils.prune. They apply behind the quantizer too, which may round a zero to +1."""
+        return [mask for mask in map(buffer_table(self).get, ("weight_mask", "weight_kept")) if mask is not None]
 
-    def _deferred_quantizer(self) -> Quantizer:
-        """The weight quantizer if it can be left to the product, which then never holds its values as floats."""
-        is_alone = not self.weight_sparsifier and type(self).factored_weight is QuantLayer.factored_weight
-        quantizer = self.weight_quantizer
-        return quantizer if is_alone and kernels_can_read() and quantizer.fusable_rule() else IDENTITY
+    def __delattr__(self, name: str) -> None:
+        if name == "weight" and self._masks() and hasattr(self, "weight_orig"):  # prune.remove, which drops its mask
+            self.register_buffer("weight_kept", functools.reduce(torch.mul, self._masks()))
+        super().__delattr__(name)
 
     def extra_repr(self) -> str:
         return f"bias={self.bias is not None}, weight_lims={self.weight_lims}"
@@ -132,6 +190,16 @@ def quantized_layers(model: nn.Module) -> dict[str, QuantLayer]:
     """A model's layers whose weights are quantized, by name."""
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantLayer)}
     return {name: layer for name, layer in layers.items() if layer.weight_quantizer.levels}
+
+
+def latent_weights(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters behind all of a model's quantized weights."""
+    return {weight for layer in quantized_layers(model).values() for weight in layer.latent_weights()}
+
+
+def _make_room_for_a_mask(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if f"{prefix}weight_kept" in state:
+        layer.register_buffer("weight_kept", torch.ones_like(layer.get_parameter("weight")))
 
 
 def _as_quantizer(quantizer: Quantizer | None, role: str) -> Quantizer:

@@ -8,16 +8,13 @@ from torch import Tensor, nn
 
 from qnets.checks import check_sizes
 from qnets.layers.base import IDENTITY, SIGN, TERNARY, Activation, Init, QuantLayer
-from qnets.layers.fast import Geometry, fast_product, fusable_pool
-from qnets.layers.pointwise import NOTHING
 from qnets.layers.sparsity import L0Gate
+from qnets.ops.products import MAX_POOLS
 from qnets.quantizers import Quantizer
 from qnets.quantizers.clipping import Bounds
-from qnets.quantizers.fast import kernels_can_read
+from qnets.window import Window
 
 Size = int | Sequence[int]
-MAX_POOLS = {1: nn.MaxPool1d, 2: nn.MaxPool2d, 3: nn.MaxPool3d}
-CONVOLUTIONS = {1: nn.functional.conv1d, 2: nn.functional.conv2d, 3: nn.functional.conv3d}
 
 
 class QuantConv(QuantLayer):
@@ -66,7 +63,7 @@ class QuantConv(QuantLayer):
         if in_channels % groups or out_channels % groups:
             raise ValueError(f"groups={groups} must divide both {in_channels} and {out_channels} channels")
         dims = len(kernel_size) if isinstance(kernel_size, Sequence) else 2
-        if dims not in CONVOLUTIONS:
+        if dims not in (1, 2, 3):
             raise ValueError(f"kernel_size must have 1, 2 or 3 entries, got {kernel_size!r}")
         kernel = _per_axis("kernel_size", kernel_size, dims)
         if not isinstance(pool, nn.Module):
@@ -87,26 +84,12 @@ class QuantConv(QuantLayer):
         """The padding (before, after) of each axis, for an input of this size."""
         if not isinstance(self.padding, str):
             return [(margin, margin) for margin in self.padding]
-        totals = [
-            max(0, (kernel - 1) * dilation - (length - 1) % stride)
-            for length, kernel, stride, dilation in zip(size, self.kernel_size, self.stride, self.dilation, strict=True)
-        ]
+        axes = zip(size, self.kernel_size, self.stride, self.dilation, strict=True)
+        totals = [max(0, (kernel - 1) * gap - (int(length) - 1) % step) for length, kernel, step, gap in axes]
         return [(total // 2, total - total // 2) for total in totals]
 
-    def product(self, x: Tensor, weight: Tensor, quantizer: Quantizer = IDENTITY, pool: nn.Module = NOTHING) -> Tensor:
-        margins = self.margins(x.shape[2:])
-        if self.groups == 1 and kernels_can_read(x):
-            fused = fusable_pool(pool, len(margins))
-            geometry = Geometry(
-                self.stride, self.dilation, tuple(margins), fused or (1,) * len(margins), self.pad_value
-            )
-            if (sums := fast_product(x, weight, quantizer, geometry)) is not None:
-                return sums if fused else pool(sums)
-        if self.pad_value or any(before != after for before, after in margins):
-            x = nn.functional.pad(x, [side for margin in margins[::-1] for side in margin], value=self.pad_value)
-            margins = [(0, 0)] * len(margins)
-        weight, padding = quantizer(weight), [before for before, _ in margins]
-        return pool(CONVOLUTIONS[len(margins)](x, weight, None, self.stride, padding, self.dilation, self.groups))
+    def window(self, size: Sequence[int]) -> Window:
+        return Window(self.kernel_size, self.stride, self.dilation, *zip(*self.margins(size), strict=True))
 
     def forward(self, x: Tensor) -> Tensor:
         dims = len(self.kernel_size)

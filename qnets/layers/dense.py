@@ -5,8 +5,6 @@ from torch import Tensor, nn
 
 from qnets.checks import check_sizes
 from qnets.layers.base import IDENTITY, SIGN, TERNARY, Activation, Init, QuantLayer
-from qnets.layers.fast import Geometry, fast_product
-from qnets.layers.pointwise import NOTHING
 from qnets.layers.sparsity import L0Gate
 from qnets.quantizers import Quantizer
 from qnets.quantizers.clipping import Bounds
@@ -58,10 +56,6 @@ class QuantDense(QuantLayer):
             batchnorm=batchnorm, bias=bias, weight_lims=weight_lims, init=init, device=device, dtype=dtype,
         )  # fmt: skip
         self.in_features, self.out_features = in_features, out_features
-
-    def product(self, x: Tensor, weight: Tensor, quantizer: Quantizer = IDENTITY, pool: nn.Module = NOTHING) -> Tensor:
-        sums = fast_product(x, weight, quantizer, Geometry())
-        return nn.functional.linear(x, quantizer(weight)) if sums is None else sums  # a dense layer has no pool
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1:] != (self.in_features,):

@@ -37,7 +37,8 @@ class L0Gate(nn.Module):
     def forward(self, weight: Tensor) -> Tensor:
         if not self.training:
             return weight * (self.log_alpha > 0)
-        noise = torch.rand_like(self.log_alpha).logit_(1e-6)
+        uniform = torch.rand_like(self.log_alpha).clamp(1e-6, 1 - 1e-6)
+        noise = (uniform / (1 - uniform)).log()  # MPS has no logit
         stretched = torch.sigmoid((noise + self.log_alpha) / TEMPERATURE) * (HIGH - LOW) + LOW
         return weight * nn.functional.hardtanh(stretched, 0, 1)
 

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from tabulate import tabulate
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.conv import _ConvNd
 
 from qnets.layers import FeatureQuantizer, QuantLayer
 from qnets.layers.inspection import check_module, device_of, evaluating
 from qnets.quantizers import Quantizer
 from qnets.tensors import as_input, as_tensor
+from qnets.torch_internals import BatchNorm, Convolution
 
 
 @dataclass
@@ -107,7 +106,7 @@ def summary(model: nn.Module, example: Any) -> Summary:
     def note_output(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         row = rows[module]
         row.output_shape = tuple(output.shape[1:]) if isinstance(output, Tensor) else None
-        if isinstance(module, QuantLayer | nn.Linear | _ConvNd) and inputs:
+        if isinstance(module, QuantLayer | nn.Linear | Convolution) and inputs:
             weight_bits = _bits(module.weight_quantizer.levels if isinstance(module, QuantLayer) else (), module.weight)
             row.macs[max(weight_bits, row.input_bits or 0)] += (
                 _positions(module, inputs[0], output) * module.weight.numel()
@@ -152,11 +151,11 @@ def _row(name: str, layer: nn.Module, counted: set[Tensor]) -> Row:
         row.parameters[32] += 0 if scale is None else len(scale)
         gates = layer.weight_sparsifier.parameters() if layer.weight_sparsifier else ()
         counted.update([layer.weight, *layer.weight_quantizer.parameters(), *gates])
-    if isinstance(layer, QuantLayer | nn.Linear | _ConvNd):
+    if isinstance(layer, QuantLayer | nn.Linear | Convolution):
         weight = layer.quantized_weight() if isinstance(layer, QuantLayer) else layer.weight
         row.zero_share = 1 - int(weight.count_nonzero()) / weight.numel()
     for module in layer.modules() if _is_whole(layer) else [layer]:
-        if isinstance(module, _BatchNorm):
+        if isinstance(module, BatchNorm):
             row.parameters[32] += 2 * module.num_features
             continue
         for parameter in set(module.parameters(recurse=False)) - counted:

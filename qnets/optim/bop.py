@@ -40,7 +40,7 @@ class Bop(WeightwiseOptimizer):
         """One optimizer that gives Bop the weights whose quantizer is binary, and `others` the rest."""
         check_module(model)
         layers = quantized_layers(model).values()
-        binary = {layer.weight for layer in layers if layer.weight_quantizer.levels == Sign.levels}
+        binary = {w for layer in layers if layer.weight_quantizer.levels == Sign.levels for w in layer.latent_weights()}
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         flipped, rest = [p for p in trained if p in binary], [p for p in trained if p not in binary]
         if not flipped:

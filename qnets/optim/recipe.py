@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from qnets.layers.base import quantized_layers
+from qnets.layers.base import latent_weights
 from qnets.optim.adamw import AdamW
 
 RATE, CHANNEL_RATE = 1e-2, 2e-2
@@ -22,7 +22,7 @@ def default_optimizer(model: nn.Module, steps: int) -> Optimizer:
     Decay keeps latent weights near their thresholds, where they can still change. It is set by the run's length,
     so that a long run forgets no more than a short one.
     """
-    latent = {layer.weight for layer in quantized_layers(model).values()}
+    latent = latent_weights(model)
     weights = {parameter for name, parameter in model.named_parameters() if "weight" in name.rpartition(".")[2]}
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):

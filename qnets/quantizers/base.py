@@ -1,18 +1,16 @@
 """The base class that joins a rounding rule to an estimator."""
 
-import functools
-from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qnets.kernels.rule import Rule
+from qnets import ops
+from qnets.ops.choice import has_stock, may_pass_over
 from qnets.quantizers.estimators import STE, Estimator, PolynomialSTE
-from qnets.quantizers.fast import can_be_skipped, kernels_can_read
-
-LEAST_ELEMENTS = 2**13  # below this, torch's own operations are as quick as the one-pass kernel
+from qnets.rule import Rule
+from qnets.torch_internals import parameter_table
 
 
 class Quantizer(nn.Module):
@@ -30,6 +28,7 @@ class Quantizer(nn.Module):
     levels: tuple[float, ...] = ()
     init_bound: float = 0.0
     sees_whole_tensor: bool = False
+    _can_learn = False
 
     def __init__(self, estimator: Estimator | float | None = None) -> None:
         super().__init__()
@@ -48,36 +47,22 @@ class Quantizer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_floating_point():
             raise TypeError(f"{type(self).__name__} takes floating-point tensors, got {x.dtype}; use x.float()")
-        if self.training:
-            x = self.estimator.perturb(x)
-        rounding, learns = self.quantize, x.requires_grad and torch.is_grad_enabled()
-        is_large = kernels_can_read(x) and x.dtype == torch.float32 and x.numel() >= LEAST_ELEMENTS
-        if is_large and (rule := self._valid_rule()):
-            from qnets.quantizers import one_pass
+        if parameter_table(self) and not self._can_learn and x.requires_grad and not torch.compiler.is_compiling():
+            self._check_parameters(x)
+        return ops.quantize(self.estimator.perturb(x) if self.training else x, self)
 
-            if learns and type(self.estimator) is STE:
-                return one_pass.StraightThrough.apply(x, rule._replace(width=float(self.estimator.width)))
-            rounding = functools.partial(one_pass.step, rule=rule)
-        return _Estimated.apply(x, self.slope(x.detach()), rounding) if learns else rounding(x)
-
-    def fusable_rule(self) -> Rule | None:
-        """The rule with its slope, if a neighbouring kernel may apply them in place of a call."""
-        rule, estimator = self._valid_rule(), self.estimator
-        if not (rule and can_be_skipped(self, Quantizer.forward) and type(self).factor is Quantizer.factor):
-            return None
-        if type(estimator) is PolynomialSTE:
-            return rule._replace(width=float(estimator.width), peak=2 / estimator.width, fall=2 / estimator.width**2)
-        return rule._replace(width=float(estimator.width)) if type(estimator) is STE else None
-
-    def _rule(self) -> Rule | None:
-        """`quantize` as data for the kernels, if it has that form."""
-        return None
-
-    def _valid_rule(self) -> Rule | None:
-        """`_rule`, unless a subclass, a mixin or the instance has replaced the methods that it describes."""
-        owner: Any = next(kind for kind in type(self).__mro__ if "_rule" in vars(kind))
-        methods = getattr(self.quantize, "__func__", None), getattr(self.slope, "__func__", None)
-        return self._rule() if methods == (owner.quantize, owner.slope) else None
+    def _check_parameters(self, x: Tensor) -> None:
+        """An estimator gives a gradient for x alone: a parameter that `quantize` only compares or rounds gets none."""
+        if x.is_meta or not (torch.is_grad_enabled() and has_stock(self, Quantizer, "forward", "factor")):
+            return
+        probe = torch.linspace(-4, 5, x.numel()).to(x.detach()).view(x.shape)
+        for name, parameter in self.named_parameters(recurse=False):
+            if parameter.requires_grad and not _depends_on(self.quantize(probe), parameter):
+                raise ValueError(
+                    f"{type(self).__name__}'s parameter {name!r} would never learn, since no gradient passes through a "
+                    f"comparison or a rounding; apply it to x in `forward`, as in super().forward(x - self.{name})"
+                )
+        self._can_learn = True
 
     def slope(self, x: Tensor) -> Tensor:
         """The estimator's slope. A rule that is not centred on zero overrides this to shift it."""
@@ -97,23 +82,31 @@ class Quantizer(nn.Module):
     def extra_repr(self) -> str:
         return f"estimator={self.estimator}"
 
+    def rule(self) -> Rule | None:
+        """`quantize` and `slope` as numbers, unless they have no such form or are not those that `_steps` describes."""
+        owner = next(kind for kind in type(self).__mro__ if "_steps" in vars(kind))
+        estimator: Any = self.estimator
+        if not (steps := has_stock(self, owner, "quantize", "slope") and self._steps()):
+            return None
+        if has_stock(estimator, STE, "slope", "perturb"):
+            return Rule(*steps[:5], float(estimator.width))
+        if has_stock(estimator, PolynomialSTE, "slope", "perturb"):
+            return Rule(*steps[:5], float(estimator.width), 2 / estimator.width, 2 / estimator.width**2)
+        return None
 
-class _Estimated(torch.autograd.Function):
-    """The rule forward and the slope backward. Unlike x + (q − x).detach(), its levels are exact for any x."""
+    def fusable_rule(self) -> Rule | None:
+        """The same, if applying it is all that a call would do."""
+        return self.rule() if may_pass_over(self, Quantizer, "factor") else None
 
-    generate_vmap_rule = True
+    def _steps(self) -> Rule | None:
+        """`quantize` as numbers, if it has that form."""
+        return None
 
-    @staticmethod
-    def forward(x: Tensor, slope: Tensor, rounding: Callable[[Tensor], Tensor]) -> Tensor:
-        return rounding(x)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[1])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient * ctx.saved_tensors[0], None, None
+def _depends_on(y: Tensor, parameter: Tensor) -> bool:
+    if not y.requires_grad:
+        return False
+    return bool(torch.autograd.grad(y.square().sum(), parameter, materialize_grads=True)[0].any())
 
 
 class Identity(Quantizer):

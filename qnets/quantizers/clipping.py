@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from qnets.torch_internals import parameter_table
+
 Bounds = tuple[float, float]
 
 
@@ -55,7 +57,7 @@ def checked_bounds(bounds: Any) -> Bounds:
 class _OwnedBounds:
     """A module's bounds by parameter name. It is copied and pickled with its module, and each copy enlists itself."""
 
-    def __init__(self, parameters: dict[str, Any], bounds: dict[str, Bounds]) -> None:
+    def __init__(self, parameters: dict[str, Any], bounds: dict[str, Bounds | None]) -> None:
         self.parameters, self.bounds = parameters, bounds
         _owners.add(self)
 
@@ -71,32 +73,38 @@ class _OwnedBounds:
 _owners: weakref.WeakSet[_OwnedBounds] = weakref.WeakSet()
 
 
-def keep_clipped(module: nn.Module, name: str, bounds: Bounds) -> None:
-    """Clips whichever parameter `module` holds under `name`.
+def keep_clipped(module: nn.Module, name: str, bounds: Bounds | None) -> None:
+    """Clips whichever parameter `module` holds under `name`, or with None sets it free.
 
     Layers use this on a plain `nn.Parameter`, since optimizers keep their fastest paths for that exact type.
     """
     if "_owned_bounds" not in vars(module):
-        vars(module)["_owned_bounds"] = _OwnedBounds(module._parameters, {})
+        vars(module)["_owned_bounds"] = _OwnedBounds(parameter_table(module), {})
     owned = vars(module)["_owned_bounds"]
     owned.bounds[name] = bounds
     owned.mark_parameters()
 
 
 def _remember_bounds(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    """A parameter brings its bounds to a module, or else takes those that the module has for this name."""
     if bounds := getattr(parameter, "clip_bounds", None):
         keep_clipped(module, name, bounds)
+    elif parameter is not None and "_owned_bounds" in vars(module):
+        vars(parameter)["clip_bounds"] = vars(module)["_owned_bounds"].bounds.get(name)
 
 
 @torch.compiler.disable
 def _clip_after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    for owner in list(_owners):
-        owner.mark_parameters()
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if unseen := [parameter for parameter in parameters if "clip_bounds" not in vars(parameter)]:
+        for parameter in unseen:  # so the owners are asked once for each parameter, and not at each step
+            parameter.clip_bounds = None
+        for owner in list(_owners):
+            owner.mark_parameters()
     with torch.no_grad():
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if bounds := getattr(parameter, "clip_bounds", None):
-                    parameter.clamp_(*bounds)
+        for parameter in parameters:
+            if parameter.clip_bounds:
+                parameter.clamp_(*parameter.clip_bounds)
 
 
 register_module_parameter_registration_hook(_remember_bounds)

@@ -32,7 +32,7 @@ class STE(Estimator):
     width: float = 2.0
 
     def slope(self, x: Tensor) -> Tensor:
-        return x.abs() <= self.width
+        return x.abs() <= min(self.width, torch.finfo(x.dtype).max)
 
 
 @dataclass
@@ -42,7 +42,7 @@ class PolynomialSTE(Estimator):
     width: float = 1.0
 
     def slope(self, x: Tensor) -> Tensor:
-        return x.abs().mul_(-2 / self.width**2).add_(2 / self.width).relu_()
+        return (2 / self.width - 2 / self.width**2 * x.abs()).relu()
 
 
 @dataclass
@@ -63,7 +63,7 @@ class StochasticSTE(Estimator):
     width: float = 1.0
 
     def slope(self, x: Tensor) -> Tensor:
-        return x.new_ones((), dtype=torch.bool).expand_as(x)
+        return x.abs() < torch.inf
 
     def perturb(self, x: Tensor) -> Tensor:
         return x + self.width * (2 * torch.rand_like(x) - 1)

@@ -6,9 +6,10 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor, nn
 
-from qnets.kernels.rule import Rule
 from qnets.quantizers.base import Quantizer, along
 from qnets.quantizers.estimators import Estimator
+from qnets.rule import Rule
+from qnets.tensors import divided
 
 
 class Sign(Quantizer):
@@ -17,9 +18,9 @@ class Sign(Quantizer):
     levels = (-1.0, 1.0)
 
     def quantize(self, x: Tensor) -> Tensor:
-        return x.clone().lt_(0).mul_(-2).add_(1)  # comparing in place keeps the dtype, and so the vector code
+        return torch.ones_like(x).masked_fill_(x < 0, -1)
 
-    def _rule(self) -> Rule:
+    def _steps(self) -> Rule:
         return Rule(middle=1.0)
 
 
@@ -29,9 +30,9 @@ class Heaviside(Quantizer):
     levels = (0.0, 1.0)
 
     def quantize(self, x: Tensor) -> Tensor:
-        return x.clone().gt_(0)
+        return torch.zeros_like(x).masked_fill_(x > 0, 1)
 
-    def _rule(self) -> Rule:
+    def _steps(self) -> Rule:
         return Rule(low=0.0)
 
 
@@ -47,12 +48,12 @@ class Binarize(Quantizer):
         self.threshold: float = float(threshold)
 
     def quantize(self, x: Tensor) -> Tensor:
-        return x.clone().gt_(self.threshold).mul_(2).sub_(1)
+        return torch.full_like(x, -1).masked_fill_(x > self.threshold, 1)
 
     def slope(self, x: Tensor) -> Tensor:
         return self.estimator.slope(x - self.threshold)
 
-    def _rule(self) -> Rule | None:
+    def _steps(self) -> Rule | None:
         return None if self.threshold else Rule(middle=-1.0)  # the kernel's gradient is centred on zero
 
     def extra_repr(self) -> str:
@@ -74,7 +75,7 @@ class Ternary(Quantizer):
     def quantize(self, x: Tensor) -> Tensor:
         return ternarize(x, self.threshold)
 
-    def _rule(self) -> Rule:
+    def _steps(self) -> Rule:
         return Rule(-float(self.threshold), float(self.threshold))
 
     def extra_repr(self) -> str:
@@ -83,7 +84,7 @@ class Ternary(Quantizer):
 
 def ternarize(x: Tensor, threshold: Tensor | float) -> Tensor:
     """[x > threshold] − [x < −threshold]"""
-    return x.clone().gt_(threshold).sub_(x.clone().lt_(-threshold))
+    return torch.zeros_like(x).masked_fill_(x > threshold, 1).masked_fill_(x < -threshold, -1)
 
 
 class LearnedSign(Sign):
@@ -117,7 +118,7 @@ class DoReFa(Quantizer):
         self.levels = tuple(level / self.steps for level in range(self.steps + 1))
 
     def quantize(self, x: Tensor) -> Tensor:
-        return x.clamp(0, 1).mul_(self.steps).round_().div_(self.steps)
+        return divided((x.clamp(0, 1) * self.steps).round(), self.steps)
 
     def slope(self, x: Tensor) -> Tensor:
         return self.estimator.slope(2 * x - 1)

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 from qnets.checks import whole_number
 from qnets.data import Batches
 from qnets.layers import QuantLayer
-from qnets.layers.base import quantized_layers
+from qnets.layers.base import latent_weights
 from qnets.layers.inspection import check_module
 from qnets.optim import Bop, default_optimizer
 
@@ -61,7 +61,7 @@ def optimizer_and_scheduler(
     held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     if held.isdisjoint(model.parameters()):
         raise ValueError("the optimizer holds none of this model's parameters; was it made for another model?")
-    latent = {layer.weight for layer in quantized_layers(model).values()}
+    latent = latent_weights(model)
     if isinstance(optimizer, Bop) and latent and not held <= latent:
         raise ValueError("Bop would set float parameters to ±1 too; pass optimizer=Bop.for_model(model)")
     if optimizer.state:

@@ -4,7 +4,6 @@ In such a network the Python around each kernel costs more than the kernel does.
 that it used, and later steps only make its calls again. They give the same numbers as the network itself.
 """
 
-import functools
 import itertools
 import operator
 from collections.abc import Iterable
@@ -12,12 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from qnets.backends.cpu.memory_order import ordered_like, readable_gradient
+from qnets.backends.cpu.tape import Tape
 from qnets.layers import Normalize, Normalized, QuantDense
+from qnets.ops.choice import backend_for, may_pass_over
 from qnets.quantizers import STE, Binarize, Heaviside, Identity, PolynomialSTE, Quantizer, Sign, Ternary
-from qnets.quantizers.fast import HOOKS, can_be_skipped, kernels_can_read, ordered_like, readable_gradient
-from qnets.quantizers.launch import Tape, recording
+
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 # What these compute depends only on their tensors and their attributes.
 PREDICTABLE = {
@@ -25,7 +26,6 @@ PREDICTABLE = {
     *(QuantDense, Normalize, Normalized, Binarize, Heaviside, Identity, Sign, Ternary, STE, PolynomialSTE),
 }
 MOST_ELEMENTS = 2**20  # in a batch, an activation or a weight: beyond this, Python is a small share of a step
-_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 
 
 class Replayed:
@@ -39,8 +39,8 @@ class Replayed:
         self.model, self.parameters = model, [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._is_usable, self._direct = True, direct
         self._tensors = [*model.parameters(), *model.buffers()]
-        self._forward: Tape = []
-        self._backward: Tape = []
+        self._forward: Any = None
+        self._backward: Any = None
 
     def __call__(self, x: Tensor) -> Tensor:
         self._is_usable = self._is_usable and self._fill_logits(x)
@@ -69,7 +69,7 @@ class Replayed:
     def _suits(self, x: Tensor) -> bool:
         weights = [layer.weight for layer in self.model.modules() if isinstance(layer, QuantDense)]
         largest = max((max(len(x), min(weight.shape)) * max(weight.shape) for weight in weights), default=0)
-        is_ordinary = kernels_can_read(x, *self._tensors) and x.dtype == torch.float32 and not x.requires_grad
+        is_ordinary = backend_for(x, *self._tensors) and x.dtype == torch.float32 and not x.requires_grad
         return is_ordinary and not torch.is_autocast_enabled("cpu") and 0 < largest <= MOST_ELEMENTS
 
     def _record_forward(self, x: Tensor) -> None:
@@ -78,8 +78,8 @@ class Replayed:
         self._settings = _values_in(self._tables)
         norms = [module for module in self.model.modules() if isinstance(module, nn.BatchNorm1d)]
         self._statistics = [(buffer.numpy(), buffer.numpy().copy()) for norm in norms for buffer in norm.buffers()]
-        with recording(self._forward), _Recorder(self._forward):
-            self.logits = self.model(self._x)
+        self._forward = Tape()
+        self.logits = self._forward.record(lambda: self.model(self._x))
 
     def _situation(self, x: Tensor) -> list[Any]:
         return [x.shape, x.dtype, x.requires_grad, *((t.data_ptr(), t.requires_grad) for t in self._tensors)]
@@ -107,12 +107,16 @@ class Replayed:
         """The parameters', for the last forward pass."""
         if not self._backward:
             self._to_logits = to_logits.clone()
-            with recording(self._backward), _Recorder(self._backward):
+            self._backward = Tape()
+
+            def backward() -> None:
                 found = torch.autograd.grad(self.logits, self.parameters, self._to_logits, allow_unused=True)
                 self._gradients = [  # a fused optimizer reads each in its parameter's order
                     part if part is None else ordered_like(part, parameter.stride())
                     for part, parameter in zip(found, self.parameters, strict=True)
                 ]
+
+            self._backward.record(backward)
         else:
             self._to_logits.copy_(to_logits)
             _replay(self._backward)
@@ -133,32 +137,8 @@ class _Passes(torch.autograd.Function):
         return None, *(part if part is None else part.clone() for part in found)
 
 
-class _Recorder(TorchDispatchMode):
-    """Adds torch's own operations to a tape, on which qnets' kernels put themselves."""
-
-    def __init__(self, tape: Tape) -> None:
-        super().__init__()
-        self.tape = tape
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = functools.partial(operation, *args, **kwargs or {})
-        result = call()
-        if not (operation.is_view or operation.overloadpacket.__name__ in _ALLOCATIONS):
-            self.tape.append((functools.partial(_again, call, result), None))
-        return result
-
-
-def _again(call: Any, results: Any) -> None:
-    """Repeats an operation, and leaves its results where the first ones were."""
-    pairs = [(results, call())] if isinstance(results, Tensor) else zip(results, call(), strict=True)
-    for old, new in pairs:
-        if old is not new:
-            old.copy_(new)
-
-
-@torch.no_grad()
 def _replay(tape: Tape) -> bool:
-    return all(call() == answer for call, answer in tape)
+    return tape.replay()
 
 
 def _parts(model: nn.Module) -> list[Any]:
@@ -169,7 +149,7 @@ def _is_predictable(model: nn.Module) -> bool:
     return (
         all(type(part) in PREDICTABLE and getattr(part, "momentum", 0) is not None for part in _parts(model))
         and not any(callable(value) for part in _parts(model) for value in vars(part).values())
-        and all(can_be_skipped(module, type(module).forward) for module in model.modules())
+        and all(may_pass_over(module, type(module)) for module in model.modules())
         and not any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in model.parameters())
     )
 

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import qnets
+from qnets.backends.cpu.kernels.target import TARGET
 from qnets.engine.choice import runs_on_bits
 from qnets.graph import Dense, Graph, Reshape, Threshold, reference
-from qnets.kernels.target import TARGET
 
 TESTS = Path(__file__).parents[1]
 

@@ -11,6 +11,10 @@ from qnets import Heaviside, Identity, PolynomialSTE, Sign, SwishSTE, Ternary
 from qnets.layers import Normalized
 
 
+def steps_behind(step):
+    return {step.name()}.union(*(steps_behind(earlier) for earlier, _ in step.next_functions if earlier))
+
+
 def results(module, x, upstream):
     x = x.detach().requires_grad_()
     y = module(x)
@@ -31,7 +35,7 @@ def test_outputs_gradients_and_statistics_agree(seed):
     upstream = pick([torch.randn_like(x), torch.randn(x.shape)])
 
     found = results(module, x, upstream)
-    assert "NormThenStep" in found[0].grad_fn.name() + found[0].grad_fn.next_functions[0][0].name()
+    assert "NormThenStepBackward" in steps_behind(found[0].grad_fn)
     for value, wanted in zip(found, results(exact, x.double(), upstream.double()), strict=True):
         torch.testing.assert_close(
             value.to(wanted.dtype), wanted, rtol=0, atol=1e-4 * max(1, wanted.abs().max().item())

@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from qnets import Heaviside, PolynomialSTE, QuantConv, QuantDense, Sign, SwishSTE, Ternary
-from qnets.layers import fast, plain_torch
+from qnets.backends.cpu import operations as fast
+from qnets.layers import plain_torch
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +57,8 @@ def outputs_and_gradients(layer, x):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_sums_are_equal_and_gradients_agree(seed):
+def test_sums_are_equal_and_gradients_agree(seed, monkeypatch):
+    monkeypatch.setattr(fast, "MOST_STEM_CHANNELS", 0)
     layer, x = random_case(seed)
     y, *gradients = outputs_and_gradients(layer, x)
     with plain_torch():
@@ -76,13 +78,13 @@ def test_a_pooled_stem_agrees_with_torch(seed, monkeypatch):
     options = {"stride": pick([1, 2]), "dilation": pick([1, 2]), "padding": pick([0, 1, "same"]), "pool": 2}
     layer = QuantConv(
         inputs, pick([1, 16, 50, 96]), (pick([1, 3, 4]),) * dims, pad_value=pick([0, 0.5]), **options,
-        weight_quantizer=pick([None, Sign()]), output_quantizer=None, batchnorm=False,
+        weight_quantizer=pick([None, Sign()]), output_quantizer=None, batchnorm=nn.Sequential(),
     )  # fmt: skip
     x = torch.randn(pick([1, 7]), *(pick([11, 14]) for _ in range(dims)), inputs).movedim(-1, 1)
     y = layer(x := pick([x, x.contiguous()]))
     with plain_torch():
         expected = layer(x)
-    assert y.grad_fn.name() == "PooledStemBackward"
+    assert y.grad_fn.name() == "_ProductBackward"
     torch.testing.assert_close(y, expected, rtol=0, atol=1e-4)
     upstream = torch.randn(y.shape)
     found, wanted = (torch.autograd.grad(sums, layer.weight, upstream) for sums in (y, expected))
@@ -166,6 +168,6 @@ def test_helper_threads_give_the_same_numbers_as_openmp(monkeypatch, limit):
     torch.manual_seed(0)
     layer, x = QuantConv(40, 40, 3, padding=1, input_quantizer=Sign()), torch.randn(40, 9, 9, 40).movedim(-1, 1)
     expected = outputs_and_gradients(layer, x)
-    monkeypatch.setattr("qnets.quantizers.launch._openmp_parallel", None)
+    monkeypatch.setattr("qnets.backends.cpu.launch._openmp_parallel", None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: limit or 3)
     assert all(map(torch.equal, outputs_and_gradients(layer, x), expected))

@@ -1,0 +1,1 @@
+"""The CPU: kernels in Numba, and the modules that hand them tensors."""

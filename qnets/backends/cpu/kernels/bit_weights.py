@@ -1,0 +1,137 @@
+"""The arithmetic that turns counts of mismatched bits into weighted sums.
+
+An input with evenly spaced levels is low + spacing·(the number of its bits that are set), one bit a plane.
+A weight is unit·(the mean of its planes), each plane ±1: binary has one plane and ternary two.
+Flipping one input bit on changes the mismatches by −Σ planes, so the sum is linear in the count of mismatches.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from qnets.backends.cpu.kernels.jit import inlined, kernel
+from qnets.backends.cpu.kernels.product import WEIGHT_STEP, product_fields
+from qnets.backends.cpu.kernels.steps import Kind, bit_bytes, round_up
+from qnets.backends.cpu.kernels.threads import address
+from qnets.backends.cpu.kernels.tiles import BIT_BLOCK, BY_PAIRS, BY_TABLE, SUMS_STRIDE
+from qnets.backends.cpu.kernels.vectors import bytes_at, count_bits, masks_at
+
+Array = np.ndarray
+Terms = tuple[int, int, float, float, float, float]  # input channels, input planes, unit, low, pad_value, gain
+
+
+class BitLayout(NamedTuple):
+    """All of a bit product that does not depend on the weights' values.
+
+    Attributes:
+        fields: The step's, but for `weights` and `offsets`.
+        weights_shape: (blocks, planes, bytes)
+        offsets_shape: (borders, channels rounded up)
+        padded: Which taps (borders, taps) read padding, for each distinct kind of window.
+        terms: The numbers that `arrange_block` needs.
+    """
+
+    fields: dict[str, Any]
+    weights_shape: tuple[int, int, int]
+    offsets_shape: tuple[int, int]
+    padded: Array
+    terms: Terms
+
+
+def bit_layout(
+    planes: int, unit: float, channels: int, inputs: int, window: Array, levels: tuple[float, ...], pad_value: float
+) -> BitLayout:
+    """For weights of up to ±`unit` in this many planes, a table (positions, pooled, taps) and inputs from `levels`."""
+    input_planes, masked = len(levels) - 1, planes == 2 and not BY_TABLE
+    tap_bytes, lanes = input_planes * bit_bytes(inputs), round_up(channels, SUMS_STRIDE // 4)
+    gain = (levels[0] - levels[-1]) / input_planes * unit / (1 if masked else planes)
+    padded = window.reshape(-1, window.shape[-1]) < 0
+    keys = np.packbits(padded, axis=1)
+    _, first, borders = np.unique(keys.view(f"V{keys.shape[1]}").ravel(), return_index=True, return_inverse=True)
+
+    fields = product_fields(Kind.MASKED_PRODUCT if masked else Kind.BIT_PRODUCT, window, tap_bytes, channels)
+    plane_bytes = fields["steps"] * WEIGHT_STEP
+    fields |= {
+        "gain": gain, "padding": np.zeros(tap_bytes, np.uint8), "borders": (4 * lanes * borders).astype(np.int32),
+        "block_bytes": planes * plane_bytes, "weight_planes": 1 if masked else planes,
+    }  # fmt: skip
+    terms = inputs, input_planes, float(unit), float(levels[0]), float(pad_value), float(gain)
+    blocks = -(-channels // BIT_BLOCK)
+    return BitLayout(fields, (blocks, planes, plane_bytes), (len(first), lanes), padded[first], terms)
+
+
+def weight_fields(layout: BitLayout, planes: Array) -> dict[str, Any]:
+    """All of a step's fields, for weight bits as `arrange_block` takes them."""
+    weights, offsets = np.empty(layout.weights_shape, np.uint8), np.zeros(layout.offsets_shape, np.float32)
+    _arrange(planes, layout.terms, layout.padded, weights, offsets)
+    return layout.fields | {"weights": weights, "offsets": offsets}
+
+
+@inlined
+def _place(start: int, lane: int, index: int, bits: int, masked: bool) -> int:
+    """Writes a channel's index-th 16 bits where the tile reads them, and returns its total for them against zeros."""
+    if BY_TABLE:
+        # Byte b of 32-bit lane i is channel 8b + i, so that widening leaves the channels in order.
+        to = bytes_at(start + 4 * index * BIT_BLOCK + (lane & -32 | (lane & 7) << 2 | lane >> 3 & 3))
+        for nibble in range(4):
+            to[nibble * BIT_BLOCK] = bits >> 4 * nibble & 15
+        pairs = bits ^ bits >> 2
+        return count_bits(bits) + count_bits((pairs ^ pairs >> 1) & 0x1111)  # each nibble's count rounds up to even
+    if BY_PAIRS and not masked:
+        # Words (w, v) are stored as (w, W = w ^ v), from parts in any order. The tile's total is popcount(W) too high.
+        first = masks_at(start + (index >> 2) * 2 * WEIGHT_STEP + 4 * lane + 2 * (index & 1))
+        odd = np.int64(first[WEIGHT_STEP // 2])
+        first[WEIGHT_STEP // 2] = odd ^ bits
+        first[0] |= 0 if index & 2 else bits
+        return count_bits(bits) + count_bits(odd ^ bits) - count_bits(odd)
+    masks_at(start + ((index >> 1) * WEIGHT_STEP << masked) + 4 * lane)[index & 1] = bits
+    return count_bits(bits)
+
+
+@inlined
+def arrange_block(planes: Array, terms: Terms, padded: Array, weights: Array, offsets: Array, block: int) -> None:
+    """Lays out one block of channels for the tile, once for each input plane, and works out where their sums start.
+
+    `planes` holds packed bits (plane, channel, tap, bytes), set for +1, each plane a subset of the one before.
+    Masked, a weight is its sign and whether it is non-zero, side by side: one pass in place of two.
+    """
+    in_channels, input_planes, unit, low, pad_value, gain = terms
+    count, channels, taps, plane_bytes = planes.shape
+    masked, parts, tap_sums = count == 2 and not BY_TABLE, plane_bytes // 2, np.empty(taps)
+    weights[block] = 0
+    for channel in range(block * BIT_BLOCK, min(channels, (block + 1) * BIT_BLOCK)):
+        lane, against_zeros = channel - block * BIT_BLOCK, 0
+        for tap in range(taps):
+            source, ones = address(planes) + channel * planes.strides[1] + tap * planes.strides[2], 0
+            for plane in range(count):
+                start = address(weights) + block * weights.strides[0]
+                start += (1 - plane) * WEIGHT_STEP if masked else plane * weights.strides[1]
+                for part in range(parts):
+                    bits = np.int64(masks_at(source + plane * planes.strides[0])[part])
+                    ones += count_bits(bits)
+                    is_mask = masked and plane == 0
+                    if is_mask:
+                        used = (1 << min(16, in_channels - 16 * part)) - 1
+                        bits = ~(bits ^ np.int64(masks_at(source + planes.strides[0])[part])) & used
+                    for copy in range(tap * input_planes, (tap + 1) * input_planes):
+                        total = _place(start, lane, copy * parts + part, bits, masked)
+                        against_zeros += 0 if is_mask else total
+            tap_sums[tap] = unit * (2 * ones / count - in_channels)
+        for border in range(len(padded)):
+            offset = -gain * against_zeros
+            for tap in range(taps):
+                offset += tap_sums[tap] * (pad_value if padded[border, tap] else low)
+            offsets[border, channel] = offset
+
+
+def _arrange_all(planes: Array, terms: Terms, padded: Array, weights: Array, offsets: Array) -> None:
+    for block in range(len(weights)):
+        arrange_block(planes, terms, padded, weights, offsets, block)
+
+
+_terms = types.Tuple([types.int64] * 2 + [types.float64] * 4)
+_arrange = kernel(
+    _arrange_all,
+    (types.uint8[:, :, :, :], _terms, types.boolean[:, ::1], types.uint8[:, :, ::1], types.float32[:, ::1]),
+)

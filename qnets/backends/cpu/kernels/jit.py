@@ -1,0 +1,172 @@
+"""Compiling: `kernel` for loops in Numba, and `primitive` for the explicit LLVM vectors inside them.
+
+A primitive is a Python function that runs once, at compile time, on `Value`s. Its operators emit instructions, its
+ordinary loops unroll, and `repeat` emits a loop. Addresses are plain integers, counted in bytes.
+"""
+
+import contextlib
+import inspect
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.extending import intrinsic
+
+from qnets.backends.cpu.kernels.target import TARGET
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F32 = ir.FloatType()
+vector_of = ir.VectorType
+
+# Numba's cache notices edits to a kernel's own file only, so the name under which it is filed covers all of them.
+_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+class _ForgivingCache(FunctionCache):
+    """Numba's cache, but a full disk does not stop a kernel that has been compiled."""
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(OSError):
+            super().save_overload(signature, compiled)
+
+
+def routine(function: Callable[..., Any]) -> Any:
+    """Compiles a function that only other compiled code calls."""
+    return njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A `routine` that is pasted into its caller. Each level of calls has LLVM compile all below it once more."""
+    return njit(error_model="numpy", inline="always")(function)
+
+
+def kernel(function: Callable[..., Any], signature: tuple[Any, ...] = ()) -> Any:
+    """Compiles a function that Python calls. It runs without the GIL, and is cached on the disk.
+
+    With a `signature` it is compiled at once, and never again for arrays that are read-only or laid out otherwise.
+    """
+    function.__qualname__ += f"_{TARGET.name}_{_SOURCES:x}"
+    compiled = njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True)(function)
+    with contextlib.suppress(RuntimeError):  # if no folder is writable, each process compiles for itself
+        compiled._cache = _ForgivingCache(function)
+    if signature:
+        compiled.compile(signature)
+        compiled.disable_compile()
+    return compiled
+
+
+def primitive(returns: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a function of `Value`s callable from compiled code. Integer arguments arrive as int64."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            result = function(*(Value(builder, argument) for argument in arguments))
+            return context.get_dummy_value() if result is None else result.raw
+
+        def typer(context: Any, *kinds: Any) -> Any:
+            return returns(*(types.int64 if isinstance(kind, types.Integer) else kind for kind in kinds)), emit
+
+        names = ["context", *inspect.signature(function).parameters]
+        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        vars(typer)["__signature__"] = inspect.Signature(parameters)
+        typer.__name__ = function.__name__
+        return intrinsic(typer)
+
+    return decorate
+
+
+def _operator(for_integers: str, for_floats: str = "") -> Callable[["Value", Any], "Value"]:
+    def apply(self: "Value", other: Any) -> "Value":
+        name = for_floats if getattr(self.kind, "element", self.kind) == F32 else for_integers
+        return self.emit(name, self, other if isinstance(other, Value) else self.constant(self.kind, other))
+
+    return apply
+
+
+class Value:
+    """An LLVM scalar or vector. Integers are unsigned to `>>` and `widen`."""
+
+    def __init__(self, builder: Any, raw: Any) -> None:
+        self.builder, self.raw, self.kind = builder, raw, raw.type
+
+    __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
+    __truediv__ = _operator("udiv", "fdiv")
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+
+    def emit(self, instruction: str, *operands: Any, **options: Any) -> "Value":
+        """Any instruction of llvmlite's builder."""
+        raw = [operand.raw if isinstance(operand, Value) else operand for operand in operands]
+        return Value(self.builder, getattr(self.builder, instruction)(*raw, **options))
+
+    def constant(self, kind: Any, number: Any) -> "Value":
+        """A number, in every lane if `kind` is a vector; or a list of lanes."""
+        repeated = isinstance(kind, ir.VectorType) and not isinstance(number, list)
+        return Value(self.builder, ir.Constant(kind, [number] * kind.count if repeated else number))
+
+    def call(self, name: str, *others: "Value", returns: Any = None) -> "Value":
+        """An LLVM intrinsic that by default returns this value's type. "{}" in its name stands for that type."""
+        element = getattr(self.kind, "element", self.kind)
+        suffix = (f"v{self.kind.count}" if element is not self.kind else "") + element.intrinsic_name
+        operands = [value.raw for value in (self, *others)]
+        signature = ir.FunctionType(returns or self.kind, [operand.type for operand in operands])
+        return self.emit(
+            "call", cgutils.get_or_insert_function(self.builder.module, signature, name.format(suffix)), operands
+        )
+
+    def opaque(self) -> "Value":
+        """The same x86 vector. LLVM cannot regroup the sums that pass through this, which would spill registers."""
+        return self.emit("asm", ir.FunctionType(self.kind, [self.kind]), "", "=x,0", [self.raw], False)
+
+    def pointer(self, kind: Any) -> "Value":
+        return self.emit("inttoptr", self, kind.as_pointer())
+
+    def load(self, kind: Any) -> "Value":
+        return self.emit("load", self.pointer(kind), align=1)
+
+    def store(self, value: "Value") -> None:
+        self.emit("store", value, self.pointer(value.kind), align=1)
+
+    def view(self, element: Any) -> "Value":
+        """The same bits as lanes of another integer type."""
+        return self.emit(
+            "bitcast", self, vector_of(element, self.kind.count * self.kind.element.width // element.width)
+        )
+
+    def widen(self, kind: Any) -> "Value":
+        return self.emit("zext", self, kind)
+
+    def shuffle(self, other: "Value", lanes: list[int]) -> "Value":
+        return self.emit("shuffle_vector", self, other, ir.Constant(vector_of(I32, len(lanes)), lanes))
+
+    def splat(self, lanes: int) -> "Value":
+        """This scalar in every lane."""
+        one = self.emit("insert_element", ir.Constant(vector_of(self.kind, 1), None), self, I32(0))
+        return one.shuffle(one, [0] * lanes)
+
+
+class Variable:
+    """A value that an emitted loop changes. LLVM keeps it in a register if one is free."""
+
+    def __init__(self, start: Value) -> None:
+        self.builder, self.slot = start.builder, cgutils.alloca_once(start.builder, start.kind)
+        self.value = start
+
+    @property
+    def value(self) -> Value:
+        return Value(self.builder, self.builder.load(self.slot))
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self.builder.store(value.raw, self.slot)
+
+
+def repeat(stop: Value, step: int = 1) -> Iterator[Value]:
+    """Emits `for index in range(0, stop, step)` around the body of the Python loop."""
+    with cgutils.for_range_slice(stop.builder, I64(0), stop.raw, I64(step)) as (index, _):
+        yield Value(stop.builder, index)

@@ -1,0 +1,108 @@
+"""A step: one operation on values that are stored channels-last, as floats or as bits.
+
+A value is a matrix with a row for each position of each image. Windows are tables of the positions that they read, so
+that one loop serves dense layers, and convolutions and pools of any rank, stride, dilation and padding.
+"""
+
+from enum import IntEnum, auto
+from typing import Any
+
+import numpy as np
+
+MAX_POOLED = 16  # windows in a pool that a product does as it goes
+
+
+class Kind(IntEnum):
+    """Those that one routine runs stand together, since it is chosen by range."""
+
+    BIT_PRODUCT = auto()
+    MASKED_PRODUCT = auto()
+    FLOAT_PRODUCT = auto()
+    INPUT = auto()
+    PACK = auto()
+    LEVELS = auto()
+    MAX_POOL = auto()
+    WEIGHTED_POOL = auto()
+    SHUFFLE = auto()
+    MAP = auto()
+    TANH = auto()
+    SIGMOID = auto()
+    SILU = auto()
+    GELU = auto()
+    SOFTMAX = auto()
+    LOG_SOFTMAX = auto()
+
+
+class Tail(IntEnum):
+    """Flags for what a MAP step, or a product that writes floats, does to each element, in this order."""
+
+    AFFINE = 1
+    ADD = 2
+    PRELU = 4
+    CLIP = 8
+    CHOICES = 16  # alone, in training: notes the choices of the pool
+
+
+_INTEGERS = {
+    "kind": "a Kind",
+    "source": "where the value read begins in the arena",
+    "other": "the same for an addition's second value",
+    "target": "the same for the value written",
+    "source_stride": "bytes in a row of the source",
+    "target_stride": "bytes in a row of the target",
+    "source_positions": "rows of the source in one image",
+    "positions": "rows of the target in one image",
+    "channels": "channels written",
+    "window": "address of int32 [position][pooled][tap]: the position read, or −1 for padding",
+    "taps": "positions in a window",
+    "tap_bytes": "bytes read at each",
+    "adjacent": "taps in a line that lie side by side in the source, unless one is in the padding",
+    "pooled": "windows whose maximum makes one row of the target",
+    "padding": "address of the row that padding reads",
+    "weights": "address of the weights, or of the levels",
+    "weight_planes": "passes over a patch, each with its own weight bits",
+    "block_bytes": "bytes of weights for one block of channels",
+    "steps": "steps of a tile in one pass",
+    "patch_stride": "bytes between gathered patches",
+    "chunk": "rows of the target that are worked on at once",
+    "offsets": "address of float32 [border][channel], from which the sums start",
+    "borders": "address of int32 [position][pooled]: the byte offset of its row of `offsets`",
+    "thresholds": "address of float32 [plane][channel]",
+    "falling": "address of the bits that invert a channel's comparisons",
+    "tail": "Tail flags",
+    "numbers": "address of the tail's float32 [16 channels][scale, shift, slope or lower end, upper end][16]",
+    "planes": "thresholds for each channel; 0 if a product writes floats",
+}
+STEP = np.dtype([*((name, np.int64) for name in _INTEGERS), ("gain", np.float32), ("divisor", np.float32)])
+
+
+def make_step(fields: dict[str, Any], keep: list[np.ndarray]) -> np.ndarray:
+    """One STEP record. Arrays become the addresses of aligned copies, which `keep` must hold while it is in use."""
+    if unknown := fields.keys() - set(STEP.names or ()):
+        raise KeyError(f"a step has no field {unknown.pop()!r}")
+    values = []
+    for name in STEP.names or ():
+        value = fields.get(name, 0)
+        if isinstance(value, np.ndarray):
+            keep.append(value := aligned_copy(value))
+            value = value.ctypes.data
+        values.append(value)
+    return np.array([tuple(values)], STEP)
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    """A copy that begins on a cache line and is followed by zeros, which whole-vector loads may run into."""
+    raw = np.zeros(array.nbytes + 192, np.uint8)
+    start = -raw.ctypes.data % 64
+    copy = raw[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
+
+
+def bit_bytes(channels: int) -> int:
+    """Bytes in one plane of a row of bits."""
+    return round_up(channels, 16) // 8

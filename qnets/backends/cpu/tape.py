@@ -1,0 +1,73 @@
+"""Noting the calls that some work makes, with the memory that they use, to make them again with no Python between."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qnets.torch_internals import TorchDispatchMode
+
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
+
+
+class _Current(threading.local):
+    tape: "Tape | None" = None
+
+
+_current = _Current()
+
+
+class Tape(TorchDispatchMode):
+    """The CPU's form of a CUDA graph. It notes torch's operations, and qnets' kernels put themselves on it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Callable[[], Any], Any]] = []  # each with the answer that it must give again
+
+    def record(self, work: Callable[[], Any]) -> Any:
+        """Does the work, and returns its result, whose tensors each replay fills anew."""
+        _current.tape = self
+        try:
+            with self:
+                return work()
+        finally:
+            _current.tape = None
+
+    @torch.no_grad()
+    def replay(self) -> bool:
+        """It stops, with False, where the values call for other kernels: at a first zero among signs, say."""
+        return all(call() == answer for call, answer in self.calls)
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = functools.partial(operation, *args, **kwargs or {})
+        result = call()
+        if isinstance(result, int | float):
+            self.calls.append((call, result))
+        elif not (
+            operation.is_view or operation.namespace != "aten" or operation.overloadpacket.__name__ in _ALLOCATIONS
+        ):
+            self.calls.append((functools.partial(_again, call, result), None))
+        return result
+
+
+def _again(call: Callable[[], Any], results: Any) -> None:
+    """Repeats an operation, and leaves its results where the first ones were."""
+    found = call()
+    for old, new in [(results, found)] if isinstance(results, Tensor) else zip(results or (), found or (), strict=True):
+        if old is not new:
+            old.copy_(new)
+
+
+def is_recording() -> bool:
+    return _current.tape is not None
+
+
+def recorded(call: Callable[[], Any]) -> Any:
+    """Makes a call that torch does not see. If a tape is being recorded, it gets the call and its answer."""
+    answer = call()
+    if _current.tape is not None:
+        _current.tape.calls.append((call, answer))
+    return answer

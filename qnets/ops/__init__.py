@@ -1,0 +1,7 @@
+"""The operations that layers are made of. Each has a definition in plain torch, which a back end may stand in for."""
+
+from qnets.ops.choice import plain_torch
+from qnets.ops.products import product
+from qnets.ops.quantizing import norm_quantize, quantize
+
+__all__ = ["norm_quantize", "plain_torch", "product", "quantize"]

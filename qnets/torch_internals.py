@@ -1,0 +1,79 @@
+"""Every private name of torch that qnets uses, so that a new release of torch has one place to break."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as _modules
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.conv import _ConvNd as Convolution
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["BatchNorm", "Convolution", "TorchDispatchMode"]
+
+LIBRARY_PATH = torch._C.__file__
+dispatch_modes = torch._C._len_torch_dispatch_stack
+cpu_has_bfloat16 = torch.cpu._is_avx512_bf16_supported
+foreach_lerp_, foreach_mul_, foreach_sub_ = torch._foreach_lerp_, torch._foreach_mul_, torch._foreach_sub_
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The dictionary in which a module keeps its own parameters, whichever objects they are at the time."""
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def member_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The dictionaries of a module's own children, parameters and buffers."""
+    return [module._modules, module._parameters, module._buffers]
+
+
+def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling it would run a hook, its own or one for all modules."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or _modules._global_forward_pre_hooks
+        or _modules._global_forward_hooks
+        or _modules._global_backward_pre_hooks
+        or _modules._global_backward_hooks
+    )
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def is_transforming() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_exporting() -> bool:
+    """The public function of this name is true under torch.compile too, in some releases."""
+    return torch.compiler._is_exporting_flag
+
+
+def with_storage(gradient: Tensor) -> Tensor | None:
+    """A gradient in memory of its own, or None for a batched one, which has none."""
+    if not torch._C._has_storage(gradient := gradient.to_dense()):
+        return None
+    return gradient.clone() if gradient._is_zerotensor() else gradient
+
+
+@contextmanager
+def autograd_restored() -> Iterator[None]:
+    """Autograd is switched off inside an operation of torch.library, whatever the gradient mode."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
+        yield
