@@ -21,14 +21,17 @@ from qnets.layers.inspection import check_finite, check_module, evaluating
 from qnets.tensors import as_tensor
 
 
-def freeze(model: nn.Module, example: Any, *, classes: Sequence[str] | None = None) -> PackedModel:
+def freeze(
+    model: nn.Module, example: Any, *, classes: Sequence[str] | None = None, features: Sequence[str] | None = None
+) -> PackedModel:
     """Folds a model into bits and thresholds that predict as `model.eval()` does in float32. The model is untouched.
 
     Args:
         model: Any module that torch.fx can trace, on any device, with one input and one output.
         example: A batch (N, ...) of real inputs, which fixes the input's shape. If it is uint8, the packed model
             takes 8-bit pixels and stands for `model(pixels / 255)`, with the scaling folded into its first layer.
-        classes: The names of the outputs, to be kept in the file.
+        classes: The names of the outputs, to be kept in the file. One logit stands for two classes.
+        features: The names of the input's columns, by which `qnets predict` then finds them in a CSV file.
 
     Raises:
         FreezeError: A layer has no frozen form. The message names it.
@@ -58,7 +61,9 @@ def freeze(model: nn.Module, example: Any, *, classes: Sequence[str] | None = No
         last = builder.number(result) or builder.add(Reshape(inputs=(0,), shape=result.shape))
     nodes = _needed(builder.nodes, last)
     missing = lowering.takes_missing and all(isinstance(node, Threshold) for node in nodes if 0 in node.inputs)
-    return PackedModel(Graph(builder.values[0].shape, nodes, pixels, missing, class_names(classes)))
+    return PackedModel(
+        Graph(builder.values[0].shape, nodes, pixels, missing, class_names(classes), class_names(features))
+    )
 
 
 def _working_copy(model: nn.Module) -> nn.Module:

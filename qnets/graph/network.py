@@ -21,6 +21,7 @@ class Graph:
         pixels: Whether the input is 8-bit pixels, from 0 to 255.
         missing: Whether the input may hold NaN, for a missing feature.
         classes: The names of the outputs, if known.
+        features: The names of the input's elements, in order, if known.
         values: The input, then each node's output.
     """
 
@@ -29,6 +30,7 @@ class Graph:
     pixels: bool = False
     missing: bool = False
     classes: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
     values: tuple[Value, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -49,8 +51,8 @@ class Graph:
             require(
                 max(elements, weights) <= MAX_TOTAL, f"the network is past the limit of {MAX_TOTAL} weights or elements"
             )
-        named = isinstance(self.classes, tuple) and all(isinstance(name, str) for name in self.classes)
-        require(named and len(self.classes) in (0, values[-1].channels), f"expected {values[-1].channels} class names")
+        _check_names(self.classes, 2 if values[-1].size == 1 else values[-1].channels, "class")  # one logit is two
+        _check_names(self.features, values[0].size, "feature")
         object.__setattr__(self, "values", tuple(values))
 
     def readers(self) -> list[list[int]]:
@@ -60,6 +62,11 @@ class Graph:
             for index in node.inputs:
                 found[index].append(number)
         return found
+
+
+def _check_names(names: tuple[str, ...], count: int, kind: str) -> None:
+    named = isinstance(names, tuple) and all(isinstance(name, str) for name in names)
+    require(named and len(names) in (0, count), f"expected {count} {kind} names")
 
 
 def input_value(shape: Shape, pixels: bool) -> Value:

@@ -78,7 +78,7 @@ def test_damage_anywhere_is_refused_or_harmless(tmp_path):
 @pytest.mark.parametrize(
     ("change", "version", "message"),
     [
-        (lambda header, tensors: None, "2", "upgrade"),
+        (lambda header, tensors: None, "3", "upgrade"),
         (lambda header, tensors: header.update(input_shape=[3, 10**5, 10**5]), "1", "limit"),
         (lambda header, tensors: header["nodes"][1].update(inputs=[9]), "1", "before it"),
         (lambda header, tensors: header["nodes"][0].update(node="eval"), "1", "malformed"),
