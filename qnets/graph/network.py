@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from qnets.graph.nodes import Conv, Node, Pool, Product, Shape, Value, require
+from qnets.graph.nodes import Activation, Conv, Node, Pool, Product, Reshape, Shape, Value, require
 
 MAX_NODES = 4096
 MAX_TOTAL = 2**29  # of weights; and of the elements in all values and windows, which bounds an engine's memory
@@ -54,6 +54,14 @@ class Graph:
         _check_names(self.classes, 2 if values[-1].size == 1 else values[-1].channels, "class")  # one logit is two
         _check_names(self.features, values[0].size, "feature")
         object.__setattr__(self, "values", tuple(values))
+
+    @property
+    def decision_boundary(self) -> float:
+        """A lone output means class 1 where it is above this: 0.5 for a sigmoid's probability, and 0 for a logit."""
+        last = self.nodes[-1]
+        while isinstance(last, Reshape | Pool) and last.inputs[0]:  # these leave a probability one
+            last = self.nodes[last.inputs[0] - 1]
+        return 0.5 if isinstance(last, Activation) and last.kind == "sigmoid" else 0.0
 
     def readers(self) -> list[list[int]]:
         """For each value, the numbers of the values that are made from it."""
