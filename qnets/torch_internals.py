@@ -77,3 +77,7 @@ def autograd_restored() -> Iterator[None]:
     """Autograd is switched off inside an operation of torch.library, whatever the gradient mode."""
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
         yield
+
+
+# By back end and operation. The public `mkldnn.fp32_precision` reads one setting and writes another.
+get_precision, set_precision = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
