@@ -2,11 +2,14 @@
 
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from qnets.data.batches import Batches
 from qnets.files import StrPath
@@ -56,15 +59,25 @@ def _fetch(name: str, root: StrPath | None, folder: str, files: str, patience: f
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "qnets")
     root = Path(root or os.environ.get("QNETS_DATA") or cache).expanduser()
     try:
-        try:
-            return _through_torchvision(name, root, patience)
-        except TimeoutError:  # a server answered and then stalled, so there is a network, if a slow one
-            return _through_torchvision(name, root, 30)
+        with _in_turn(root / f".{name}.lock"):
+            try:
+                return _through_torchvision(name, root, patience)
+            except TimeoutError:  # a server answered and then stalled, so there is a network, if a slow one
+                return _through_torchvision(name, root, 30)
     except Exception as error:  # a damaged file raises whatever its parser trips on
         raise DataUnavailableError(
             f"{name} could be neither read nor downloaded ({' '.join(str(error).split())}). Remove any damaged "
             f"copy, and put {files} in {root / folder}, or set QNETS_DATA to a folder that has the data."
         ) from error
+
+
+@contextmanager
+def _in_turn(lock: Path) -> Iterator[None]:
+    """Lets one process in at a time, so that no rank of a torchrun reads a file that another is still writing."""
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # the folder is read-only, or its file system has no locks
+            stack.enter_context(FileLock(lock))
+        yield
 
 
 def _through_torchvision(name: str, root: Path, patience: float) -> list[Any]:
