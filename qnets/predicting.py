@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from qnets.engine import PackedModel
 from qnets.graph import Graph
-from qnets.readers import image_paths, read_images, read_table, whole_numbers
+from qnets.readers import Table, image_paths, is_value, name_key, read_images, read_table, whole_numbers
 
 IMAGES_AT_ONCE = 256
 
@@ -18,23 +19,23 @@ IMAGES_AT_ONCE = 256
 def predictions_csv(packed: PackedModel, inputs: Sequence[Path], ignored: Sequence[str] = ()) -> str:
     """CSV with the columns row (from 1) or file, then label and class."""
     graph = packed.graph
-    if len(graph.values[-1].shape) != 1 or graph.values[-1].size < 2:
-        raise ValueError(
-            f"expected a model with an output for each class, but its output's shape is {graph.values[-1].shape}"
-        )
+    output = graph.values[-1]
+    if output.positions > 1:
+        raise ValueError(f"expected a model with an output for each class, but its output's shape is {output.shape}")
     if missing := [path for path in inputs if not path.exists()]:
         raise FileNotFoundError(f"there is no file {missing[0]}")
     if any(path.suffix.lower() in (".csv", ".tsv", ".txt") for path in inputs):
         if len(inputs) > 1:
             raise ValueError("give one CSV file, or images, and not a mixture")
-        labels = packed(_rows(graph, inputs[0], ignored)).argmax(1)
-        key, sources = "row", [str(row) for row in range(1, len(labels) + 1)]
+        table = read_table(inputs[0], graph.features or ["label", *ignored], keep_empty_rows=graph.missing)
+        labels = _labels(packed, _rows(graph, table, ignored))
+        key, sources = "row", list(map(str, table.row_numbers))
     else:
         if not (paths := input_files(inputs)):
             raise ValueError(f"found no images in {inputs[0]}")
-        labels = np.concatenate([packed(batch).argmax(1) for batch in _images(graph, paths)])
+        labels = np.concatenate([_labels(packed, batch) for batch in _images(graph, paths)])
         key, sources = "file", [_inert(str(path)) for path in paths]
-    names = [_inert(name) for name in graph.classes] or range(graph.values[-1].channels)
+    names = [_inert(name) for name in graph.classes] or range(max(output.size, 2))
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow([key, "label", "class"])
@@ -52,27 +53,56 @@ def _inert(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _rows(graph: Graph, path: Path, ignored: Sequence[str]) -> np.ndarray:
-    """The columns in the file's order, but for "label". Those named pixel0, pixel1, … are bytes, taken by name."""
-    table, size = read_table(path, keep_empty_rows=graph.missing), math.prod(graph.input_shape)
-    skipped = {"label", *(name.lower() for name in ignored)}
-    names = [name for name in table.columns if name not in skipped]
-    pixel_names = [f"pixel{index}" for index in range(size)]
-    if named_pixels := set(pixel_names) <= set(names) and f"pixel{size}" not in names:
-        names = pixel_names
-    if len(names) != size:
-        hint = "drop others with --ignore" if len(names) > size else "does each row have them all?"
-        raise ValueError(f"{path} has {len(names)} feature columns and the model takes {size}; {hint}")
-    values = table.numbers(names)
-    # For a model of images, numbers above 1 can only be bytes.
-    if (named_pixels or graph.pixels or len(graph.input_shape) == 3) and values.max() > 1:
-        values = whole_numbers(table, names, 255) / np.float32(255)
-    if not graph.missing and np.isnan(values).any():
-        row, column = np.argwhere(np.isnan(values))[0]
-        raise ValueError(
-            f"{path}: {names[column]!r} in data row {row + 1} is empty, and the model takes no missing values"
-        )
+def _labels(packed: PackedModel, x: np.ndarray) -> np.ndarray:
+    outputs = packed(x).reshape(len(x), -1)
+    return outputs.argmax(1) if outputs.shape[1] > 1 else (outputs[:, 0] > packed.graph.decision_boundary).astype(int)
+
+
+def _rows(graph: Graph, table: Table, ignored: Sequence[str]) -> np.ndarray:
+    """The model's input for each row of the table."""
+    columns = _columns(graph, table, ignored)
+    values = table.numbers(columns)
+    if not graph.missing:
+        table.refuse(np.isnan(values), columns, "the model takes no missing values")
+    if (values > 1).any() and _are_bytes(graph, table, columns, values):
+        values = whole_numbers(table, columns, 255, values) / np.float32(255)
     return values.reshape(-1, *graph.input_shape)
+
+
+def _columns(graph: Graph, table: Table, ignored: Sequence[str]) -> list[int]:
+    """Those named as the model's features, or else pixel0, pixel1, …, or else all in order but for "label"."""
+    size, skipped = math.prod(graph.input_shape), set(map(name_key, ignored))
+    if needed := [name for name in graph.features if name_key(name) in skipped]:
+        raise ValueError(f"cannot ignore {needed[0]!r}, which is one of the model's features")
+    # Where names are numbers, a header that lacks some would pass for data.
+    if graph.features and (table.header or any(map(is_value, graph.features))):
+        return table.find(graph.features)
+    pixel_names, keys = [f"pixel{index}" for index in range(size)], set(map(name_key, table.header)) - skipped
+    if keys.issuperset(pixel_names) and f"pixel{size}" not in keys:
+        return table.find(pixel_names)
+    if table.header and not table.header[0]:  # the row names that pandas and R write
+        skipped.add(table.name(0))
+    columns = [column for column in range(table.width) if name_key(table.name(column)) not in {"label", *skipped}]
+    # Spare separators make blank columns. With no header, one that the model needs is a missing feature.
+    while columns and (table.header or len(columns) > size) and table.is_blank(columns[-1]):
+        columns.pop()
+    if len(columns) != size:
+        hint = "drop others with --ignore" if len(columns) > size else "does each row have them all?"
+        names = "" if table.header else " (with no header, they are called column0, column1, …)"
+        raise ValueError(f"{table.path} has {len(columns)} feature columns and the model takes {size}; {hint}{names}")
+    return columns
+
+
+def _are_bytes(graph: Graph, table: Table, columns: list[int], values: np.ndarray) -> bool:
+    """Whether these numbers, of which some are above 1, are pixels that the model takes divided by 255."""
+    if graph.pixels or all(re.fullmatch(r"pixel\d+", name_key(table.name(column))) for column in columns):
+        return True
+    if len(graph.input_shape) == 3 and not table.header and np.isin(values, range(256)).all():
+        raise ValueError(
+            f"{table.path} may hold bytes, and the model does not say whether it takes them divided by 255; "
+            "name the columns pixel0, pixel1, … if it does, and anything else if not"
+        )
+    return False
 
 
 def _images(graph: Graph, paths: list[Path]) -> Iterator[np.ndarray]:

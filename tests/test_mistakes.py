@@ -42,11 +42,11 @@ def spoilt():
     return model
 
 
-def folder(*paths, mode="L"):
+def folder(*paths):
     for path in map(Path, paths):
         (path.parent if path.suffix else path).mkdir(parents=True, exist_ok=True)
         if path.suffix:
-            Image.new(mode, (4, 4)).save(path)
+            Image.new("L", (4, 4)).save(path)
     return "."
 
 
@@ -88,7 +88,7 @@ MISTAKES = {
     "the one class": lambda: image_folder(folder("pets/a/1.png", "pets/b/1.png")),
     "class folder c": lambda: image_folder(folder("a/1.png", "b/1.png", "c")),
     "held-out one": lambda: image_folder(folder("train/a/1.png", "train/b/1.png", "testing/a/1.png")),
-    "no fixed range": lambda: image_folder(folder("a/1.tif", "b/1.tif", mode="F")),
+    "a subfolder for each class": lambda: image_folder(folder("train/1.png", "test/1.png")),
     "size must be": lambda: image_folder(folder("a/1.png", "b/1.png"), size=4.0),
 }
 

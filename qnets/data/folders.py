@@ -7,7 +7,9 @@ import numpy as np
 from qnets.checks import whole_number
 from qnets.data.batches import Batches
 from qnets.files import StrPath
-from qnets.readers import image_paths, read_images, visible
+from qnets.readers import image_paths, images_in, read_images, subfolders
+
+HELD_OUT = ("test", "val", "valid", "validation")
 
 
 def image_folder(
@@ -25,15 +27,8 @@ def image_folder(
         seed: Chooses the held-out rows, when there is no test folder.
     """
     root = Path(root).expanduser()
-    parts = {folder.name.lower(): folder for folder in _subfolders(root)}
-    train_root = parts.get("train", root)
-    held_out = [parts[name] for name in ("test", "val", "valid", "validation") if name in parts and "train" in parts]
-    classes = [folder.name for folder in _subfolders(train_root)]
-    inner = [{folder.name for folder in _subfolders(train_root / name)} for name in classes]
-    if "train" not in parts and len(inner) > 1 and len(set.intersection(*inner)) > 1:
-        raise ValueError(f"the folders {classes} in {root} look like splits and not classes; name them train and test")
-    if "train" in parts and len(parts) > 1 and not held_out:
-        raise ValueError(f"{root} has the folders {list(parts)}; name the held-out one test or val, or move it")
+    train_root, *held_out = _splits(root)
+    classes = [folder.name for folder in subfolders(train_root)]
     (train_paths, train_labels), *rest = [_labelled(folder, classes) for folder in [train_root, *held_out[:1]]]
     test_paths, test_labels = rest[0] if rest else ([], [])
 
@@ -54,14 +49,29 @@ def _height_and_width(size: int | tuple[int, int]) -> tuple[int, int]:
     return whole_number("size", height), whole_number("size", width)
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and visible(path.name))
+def _splits(root: Path) -> list[Path]:
+    """The folder of the training classes, and then any folders of held-out ones."""
+    parts = {folder.name.lower(): folder for folder in subfolders(root)}
+    inner = {name: {folder.name for folder in subfolders(part)} for name, part in parts.items()}
+    held_out = [parts[name] for name in HELD_OUT if name in parts]
+    if "train" in parts:
+        if parts.keys() <= {"train", *HELD_OUT} or (held_out and inner["train"]):
+            return [parts["train"], *held_out]
+        if len(inner["train"]) > 1 and not images_in(parts["train"]):  # else it cannot hold classes, so it is one
+            raise ValueError(
+                f"{root} has the folders {list(parts)}; name the held-out one test or val, or move it. "
+                "If train is a class, put images directly in it"
+            )
+    if len(inner) > 1 and len(set.intersection(*inner.values())) > 1:
+        names = [folder.name for folder in parts.values()]
+        raise ValueError(f"the folders {names} in {root} look like splits and not classes; name them train and test")
+    return [root]
 
 
 def _labelled(root: Path, classes: list[str]) -> tuple[list[Path], list[int]]:
     paths: list[Path] = []
     labels: list[int] = []
-    for folder in _subfolders(root):
+    for folder in subfolders(root):
         if folder.name not in classes:
             raise ValueError(f"{folder} is not among the training classes, which are {classes}")
         found = image_paths(folder)

@@ -1,6 +1,18 @@
 """Users' image and CSV files as NumPy arrays. This needs no torch, so predicting from files starts quickly."""
 
-from qnets.readers.images import image_paths, read_images, visible
+from qnets.readers.cells import is_value, name_key
+from qnets.readers.images import read_images
 from qnets.readers.tables import Table, read_table, whole_numbers
+from qnets.readers.walking import image_paths, images_in, subfolders
 
-__all__ = ["Table", "image_paths", "read_images", "read_table", "visible", "whole_numbers"]
+__all__ = [
+    "Table",
+    "image_paths",
+    "images_in",
+    "is_value",
+    "name_key",
+    "read_images",
+    "read_table",
+    "subfolders",
+    "whole_numbers",
+]

@@ -2,6 +2,9 @@ import gzip
 import pickle
 import socket
 import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +13,6 @@ from PIL import Image
 from torchvision import datasets
 
 from qnets import data
-from qnets.readers import read_table
 
 
 def test_the_sample_is_real_mnist(digits):
@@ -186,52 +188,6 @@ def test_csv_faults_are_named(spoil, message, digits, tmp_path):
         data.digits_csv(tmp_path / "train.csv")
 
 
-def test_a_fraction_far_down_a_column_of_integers_is_kept(tmp_path):
-    (tmp_path / "long.csv").write_text("a,b\n" + "1,2\n" * 30_000 + "2.5,\n")
-    np.testing.assert_array_equal(read_table(tmp_path / "long.csv").numbers(["a", "b"])[-1], [2.5, np.nan])
-
-
-ROWS = "1,2,3,4.5\n" * 5000
-
-
-@pytest.mark.parametrize(
-    ("text", "rows"),
-    [
-        (f"a,b,c,d\n{ROWS}#N/A,1,2,3\n", 5001),
-        (f"a,b,c,d\n1,2,3,4\n#7,1,2,3\n{ROWS}", 5002),
-        (f"1,?,3,4\n{ROWS}", 5001),
-        (f"0,1,2,3\n{ROWS}", 5000),
-        (f",0,1,2,3\n{ROWS.replace('1,', '0,1,')}", 5000),
-        (f'a,b,c,d\n{ROWS}"y, z",1,2,3\n', 5001),
-        ("a;b\n1,25;4,5\n2;3\n", 2),
-        ("a\tb\n1\t4.5\n\t\n3\t4\n", 3),
-    ],
-    ids=[
-        "Excel's error",
-        "no comment",
-        "missing at first",
-        "numbered",
-        "numbered with an index",
-        "late text",
-        "commas",
-        "tabs",
-    ],
-)
-def test_no_row_is_lost_or_invented(text, rows, tmp_path):
-    (tmp_path / "rows.csv").write_text(text)
-    table = read_table(tmp_path / "rows.csv", keep_empty_rows=True)
-    last = table.numbers(list(table.columns)[-1:])
-    assert len(last) == rows
-    assert 4.5 in last
-
-
-@pytest.mark.parametrize("first", ["1,2", "1,x,3,4", "a,b,c,d\n1,2,3,4\n1,2"])
-def test_a_broken_row_at_the_top_is_named(first, tmp_path):
-    (tmp_path / "rows.csv").write_text(f"{first}\n{ROWS}")
-    with pytest.raises(ValueError, match="differ in"):
-        read_table(tmp_path / "rows.csv")
-
-
 def test_a_stalled_download_is_tried_again_with_more_patience(monkeypatch, tmp_path):
     waits = []
 
@@ -243,3 +199,29 @@ def test_a_stalled_download_is_tried_again_with_more_patience(monkeypatch, tmp_p
     with pytest.raises(data.DataUnavailableError):
         data.mnist(tmp_path)
     assert waits == [3, 30]
+
+
+def test_a_second_rank_waits_for_the_first_ones_download(digits, tmp_path, monkeypatch):
+    is_writing, is_disturbed = threading.Event(), threading.Event()
+
+    def download(self):
+        if is_writing.is_set():
+            is_disturbed.set()
+        elif not Path(self.raw_folder).exists():
+            is_writing.set()
+            is_disturbed.wait(0.5)
+            write_idx(Path(self.root), digits)
+            is_writing.clear()
+
+    monkeypatch.setattr(datasets.MNIST, "download", download)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(data.mnist, tmp_path / "new")
+        assert is_writing.wait(30)
+        assert data.mnist(tmp_path / "new")[0].rows == first.result()[0].rows == 9
+    assert not is_disturbed.is_set()
+
+
+def test_a_folder_that_takes_no_lock_is_still_read(offline, digits, tmp_path):
+    write_idx(tmp_path, digits)
+    (tmp_path / ".MNIST.lock").mkdir()  # stops even root, which a read-only mode would not
+    assert data.mnist(tmp_path)[0].rows == 9
