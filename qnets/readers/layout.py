@@ -34,7 +34,7 @@ def find_header(rows: list[Row], expected: Sequence[str]) -> tuple[Row, int]:
     """
     keys = set(map(name_key, expected))
     width = statistics.median_high([extent(row) for row in rows if any(map(is_value, row))] or [1])
-    merits = {}
+    merits: dict[int, tuple[int, int]] = {}
     for index, row in enumerate(rows):
         known = [cell for cell in row if cell.strip() and name_key(cell) in keys]
         is_known = any(map(is_text, known)) or 0 < len(keys) == len(set(known))
