@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from qnets import ops
 from qnets.layers.channelwise import NOTHING, Function
+from qnets.layers.in_place import InPlaceWeight, in_place_weights
 from qnets.layers.sparsity import L0Gate
 from qnets.levels import is_whole, unit_of
 from qnets.ops.choice import has_stock
@@ -18,7 +19,7 @@ from qnets.ops.exact_sums import whole_if_near
 from qnets.ops.quantizing import BATCHNORMS
 from qnets.quantizers import Identity, Quantizer, Sign, Ternary
 from qnets.quantizers.base import along
-from qnets.quantizers.clipping import Bounds, checked_bounds, keep_clipped
+from qnets.quantizers.clipping import Bounds, Clipped
 from qnets.torch_internals import buffer_table
 from qnets.window import Window
 
@@ -30,7 +31,7 @@ TERNARY, IDENTITY, SIGN = Ternary(), Identity(), Sign()
 NO_WINDOW = Window()
 
 
-class QuantLayer(nn.Module):
+class QuantLayer(Clipped):
     """input_quantizer → product → scale, bias → pool → norm → activation → output_quantizer
 
     The options are described at `QuantDense`. A subclass with spatial axes writes `window`.
@@ -61,8 +62,8 @@ class QuantLayer(nn.Module):
         self.bias = nn.Parameter(self.weight.new_zeros(channels)) if bias else None
         self.weight_lims = weight_lims
 
-        self.input_quantizer = _as_quantizer(input_quantizer, "input_quantizer")
-        self.weight_quantizer = _as_quantizer(weight_quantizer, "weight_quantizer")
+        self.input_quantizer = as_quantizer(input_quantizer, "input_quantizer")
+        self.weight_quantizer = as_quantizer(weight_quantizer, "weight_quantizer")
         _refuse_constant_weights(self.weight_quantizer, self.weight_lims)
         self._init_weight(init)
         self.weight_quantizer = self.weight_quantizer.for_weight(self.weight)
@@ -72,7 +73,7 @@ class QuantLayer(nn.Module):
             batchnorm = BATCHNORMS[dims](channels, device=device, dtype=dtype) if batchnorm else nn.Identity()
         self.norm = batchnorm
         self.activation = _as_module(activation)
-        self.output_quantizer = _as_quantizer(output_quantizer, "output_quantizer")
+        self.output_quantizer = as_quantizer(output_quantizer, "output_quantizer")
         _refuse_constant_output(self.activation, self.output_quantizer, (channels, *[1] * dims))
         for part in self.children():
             part.to(device=device, dtype=dtype)
@@ -108,17 +109,6 @@ class QuantLayer(nn.Module):
         """In training, a batchnorm's statistics move every tie off its threshold, and gates are not whole."""
         is_needless = self.training and (self.weight_sparsifier or not isinstance(self.norm, nn.Identity))
         return not is_needless and is_whole(self.weight_levels)
-
-    @property
-    def weight_lims(self) -> Bounds | None:
-        """The bounds to which each optimizer step clips the latent weights. They may be assigned."""
-        return vars(self)["weight_lims"]
-
-    @weight_lims.setter
-    def weight_lims(self, limits: Bounds | None) -> None:
-        vars(self)["weight_lims"] = None if limits is None else checked_bounds(limits)
-        for name in ("weight", "weight_orig"):  # the second is its name while it is pruned
-            keep_clipped(self, name, self.weight_lims)
 
     @torch.no_grad()
     def _init_weight(self, init: Init = None) -> None:
@@ -168,10 +158,7 @@ class QuantLayer(nn.Module):
 
     def latent_weights(self) -> list[nn.Parameter]:
         """The parameters behind `weight`: itself, unless it is pruned or parametrized."""
-        names = ("weight", "weight_orig", "weight_v")
-        return [
-            p for name, p in self.named_parameters() if name in names or name.startswith("parametrizations.weight.")
-        ]
+        return self.latent_behind("weight")
 
     def _masks(self) -> list[Tensor]:
         """Those of torch.nn.utils.prune. They apply behind the quantizer too, which may round a zero to +1."""
@@ -186,9 +173,13 @@ class QuantLayer(nn.Module):
         return f"bias={self.bias is not None}, weight_lims={self.weight_lims}"
 
 
-def quantized_layers(model: nn.Module) -> dict[str, QuantLayer]:
-    """A model's layers whose weights are quantized, by name."""
-    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantLayer)}
+def quantized_layers(model: nn.Module) -> dict[str, QuantLayer | InPlaceWeight]:
+    """A model's layers whose weights are quantized, by name. Each weight that is quantized in place counts as one."""
+    layers: dict[str, QuantLayer | InPlaceWeight] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, QuantLayer):
+            layers[name] = module
+        layers |= {f"{name}.{weight.name}".lstrip("."): weight for weight in in_place_weights(module)}
     return {name: layer for name, layer in layers.items() if layer.weight_quantizer.levels}
 
 
@@ -202,7 +193,7 @@ def _make_room_for_a_mask(layer: nn.Module, state: dict[str, Any], prefix: str, 
         layer.register_buffer("weight_kept", torch.ones_like(layer.get_parameter("weight")))
 
 
-def _as_quantizer(quantizer: Quantizer | None, role: str) -> Quantizer:
+def as_quantizer(quantizer: Quantizer | None, role: str) -> Quantizer:
     if quantizer is None or isinstance(quantizer, nn.Identity):
         return Identity()
     if not isinstance(quantizer, Quantizer):

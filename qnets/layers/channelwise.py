@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qnets import ops
+from qnets.layers.running_norm import running_norm
 from qnets.ops.quantizing import BATCHNORMS
 from qnets.quantizers.base import Quantizer, along
 
@@ -73,15 +74,28 @@ class Function(nn.Module):
 
 
 class Normalized(Quantizer):
-    """quantizer(batchnorm(x)) on (N, C, ...), for inputs that are not centred, such as a ReLU's (as in XNOR-Net)."""
+    """quantizer(batchnorm(x)) on (N, C, ...), for inputs that are not centred, such as a ReLU's (as in XNOR-Net).
 
-    def __init__(self, quantizer: Quantizer, channels: int, dims: int = 0) -> None:
+    With `causal`, training too uses the statistics of earlier batches, so that no position of a sequence sees another.
+    `None` turns that on once its `QuantDense` is given more than rows.
+    """
+
+    _causal: bool | None = False
+
+    def __init__(self, quantizer: Quantizer, channels: int, dims: int = 0, *, causal: bool | None = False) -> None:
         if not isinstance(quantizer, Quantizer):
             raise TypeError(f"Normalized wraps a quantizer such as Sign(), got {quantizer!r}")
         super().__init__(quantizer.estimator)
         self.norm, self.quantizer, self.levels = BATCHNORMS[dims](channels), quantizer, quantizer.levels
+        self._causal = causal
+
+    def expect_sequences(self) -> None:
+        if self._causal is None:
+            self._causal = True
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._causal and self.training and self.norm.training:
+            return self.quantizer(running_norm(x, self.norm))
         return ops.norm_quantize(x, self.norm, NOTHING, self.quantizer)
 
     def extra_repr(self) -> str:

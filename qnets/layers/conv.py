@@ -69,10 +69,20 @@ class QuantConv(QuantLayer):
         if not isinstance(pool, nn.Module):
             pool = nn.Identity() if pool is None else MAX_POOLS[dims](_per_axis("pool", pool, dims))
         super().__init__(
-            (out_channels, in_channels // groups, *kernel), activation, weight_quantizer=weight_quantizer,
-            input_quantizer=input_quantizer, output_quantizer=output_quantizer, weight_sparsifier=weight_sparsifier,
-            pool=pool, batchnorm=batchnorm, bias=bias, weight_lims=weight_lims, init=init, device=device, dtype=dtype,
-        )  # fmt: skip
+            (out_channels, in_channels // groups, *kernel),
+            activation,
+            weight_quantizer=weight_quantizer,
+            input_quantizer=input_quantizer,
+            output_quantizer=output_quantizer,
+            weight_sparsifier=weight_sparsifier,
+            pool=pool,
+            batchnorm=batchnorm,
+            bias=bias,
+            weight_lims=weight_lims,
+            init=init,
+            device=device,
+            dtype=dtype,
+        )
         self.in_channels, self.out_channels, self.kernel_size, self.groups = in_channels, out_channels, kernel, groups
         self.stride, self.dilation = _per_axis("stride", stride, dims), _per_axis("dilation", dilation, dims)
         self.padding = (

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from qnets.checks import check_sizes
 from qnets.layers.base import IDENTITY, SIGN, TERNARY, Activation, Init, QuantLayer
+from qnets.layers.channelwise import Normalized
 from qnets.layers.sparsity import L0Gate
 from qnets.quantizers import Quantizer
 from qnets.quantizers.clipping import Bounds
@@ -51,10 +52,20 @@ class QuantDense(QuantLayer):
     ) -> None:
         check_sizes(in_features=in_features, out_features=out_features)
         super().__init__(
-            (out_features, in_features), activation, weight_quantizer=weight_quantizer, input_quantizer=input_quantizer,
-            output_quantizer=output_quantizer, weight_sparsifier=weight_sparsifier, pool=nn.Identity(),
-            batchnorm=batchnorm, bias=bias, weight_lims=weight_lims, init=init, device=device, dtype=dtype,
-        )  # fmt: skip
+            (out_features, in_features),
+            activation,
+            weight_quantizer=weight_quantizer,
+            input_quantizer=input_quantizer,
+            output_quantizer=output_quantizer,
+            weight_sparsifier=weight_sparsifier,
+            pool=nn.Identity(),
+            batchnorm=batchnorm,
+            bias=bias,
+            weight_lims=weight_lims,
+            init=init,
+            device=device,
+            dtype=dtype,
+        )
         self.in_features, self.out_features = in_features, out_features
 
     def forward(self, x: Tensor) -> Tensor:
@@ -63,6 +74,8 @@ class QuantDense(QuantLayer):
             raise ValueError(f"QuantDense expected rows of {self.in_features} features, got {tuple(x.shape)}{hint}")
         if x.ndim == 2:
             return super().forward(x)
+        if isinstance(self.input_quantizer, Normalized):
+            self.input_quantizer.expect_sequences()
         # The batchnorm wants the features second.
         return super().forward(x.reshape(-1, self.in_features)).reshape(*x.shape[:-1], self.out_features)
 

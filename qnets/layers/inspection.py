@@ -1,5 +1,6 @@
 """Looking at a model without changing it."""
 
+import copy
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,14 @@ def device_of(model: Any) -> torch.device:
     """Where a model's tensors are. Packed models are on the CPU."""
     tensors = itertools.chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
     return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def copied(model: nn.Module) -> nn.Module:
+    """A deep copy. deepcopy alone refuses computed tensors, such as a pruned weight or a feature map that was kept."""
+    values = [value for module in model.modules() for value in vars(module).values()]
+    values += [item for value in values if isinstance(value, list) for item in value]
+    computed = [value for value in values if isinstance(value, torch.Tensor) and not value.is_leaf]
+    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
 
 
 @contextmanager

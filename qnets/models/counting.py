@@ -1,15 +1,20 @@
 """What a model costs, layer by layer."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from tabulate import tabulate
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
-from qnets.layers import FeatureQuantizer, QuantLayer
+from qnets.layers import FeatureQuantizer, L0Gate, QuantLayer
+from qnets.layers.in_place import QuantizedInPlace, in_place_weights
 from qnets.layers.inspection import check_module, device_of, evaluating
+from qnets.models.products import watching_products
 from qnets.quantizers import Quantizer
 from qnets.tensors import as_input, as_tensor
 from qnets.torch_internals import BatchNorm, Convolution
@@ -87,96 +92,119 @@ class Summary:
 def summary(model: nn.Module, example: Any) -> Summary:
     """Runs any model on a batch (N, ...) and counts its parameters, MACs and memory. The model is left as it was.
 
-    MACs are those of dense and convolutional modules. Ternary values count as 2 bits.
+    MACs are those of every matrix product and convolution, whatever makes it. Ternary values count as 2 bits.
     """
     check_module(model)
-    rows: dict[nn.Module, Row] = {}
-    seen_levels: list[tuple[float, ...]] = []  # each quantizer's so far, to tell an input's precision by
-
-    def note_levels(module: Any, *_: Any) -> None:
-        seen_levels.append(module.levels)
-
-    def note_input(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if inputs and isinstance(inputs[0], Tensor):
-            quantizer = getattr(module, "input_quantizer", None)
-            rows[module].input_bits = _bits(
-                getattr(quantizer, "levels", ()) or _levels_of(inputs[0], seen_levels), inputs[0]
-            )
-
-    def note_output(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        row = rows[module]
-        row.output_shape = tuple(output.shape[1:]) if isinstance(output, Tensor) else None
-        if isinstance(module, QuantLayer | nn.Linear | Convolution) and inputs:
-            weight_bits = _bits(module.weight_quantizer.levels if isinstance(module, QuantLayer) else (), module.weight)
-            row.macs[max(weight_bits, row.input_bits or 0)] += (
-                _positions(module, inputs[0], output) * module.weight.numel()
-            )
-
-    hooks = [
-        m.register_forward_hook(note_levels) for m in model.modules() if isinstance(m, Quantizer | FeatureQuantizer)
-    ]
+    x = as_input(as_tensor(example)[:1]).to(device_of(model))
+    tally, rows = _Tally(), {}
     counted: set[Tensor] = set()
-    try:
-        with evaluating(model):
-            for name, module in _layers(model, ""):
-                if module not in rows:
-                    rows[module] = _row(f"{name} {type(module).__name__}".strip(), module, counted)
-                    hooks += [module.register_forward_pre_hook(note_input), module.register_forward_hook(note_output)]
-            model(as_input(as_tensor(example)[:1]).to(device_of(model)))
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return Summary(list(rows.values()))
+    stored: set[Tensor] = set()
+    with evaluating(model), ExitStack() as stack:
+        for name, module in _layers(model, ""):
+            if module not in rows:
+                rows[module] = _row(f"{name} {type(module).__name__}".strip(), module, counted, stored)
+                tally.watch(module, rows[module], stack)
+        for module in model.modules():
+            if isinstance(module, Quantizer | FeatureQuantizer):
+                stack.enter_context(module.register_forward_hook(tally.note_levels))
+            elif isinstance(module, ParametrizationList):  # making a weight is no cost of an example
+                tally.watch(module, Row(""), stack)
+        with watching_products(tally.note_product):
+            model(x)
+    return Summary([row for module, row in rows.items() if _is_whole(module) or row.parameters or row.macs])
+
+
+class _Tally:
+    """Gives each product to the row of the module that is running, by the width of its operands."""
+
+    def __init__(self) -> None:
+        self.running: list[tuple[nn.Module, Row]] = []
+        self.levels: list[tuple[float, ...]] = []  # each quantizer's so far, to tell an operand's precision by
+        self.weight_bits: dict[int, int] = {}  # of weights that are quantized in place, by the address of their memory
+
+    def watch(self, module: Any, row: Row, stack: ExitStack) -> None:
+        def enter(_: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+            self.running.append((module, row))
+            if isinstance(x := next(iter((*arguments, *options.values())), None), Tensor):
+                declared = getattr(getattr(module, "input_quantizer", None), "levels", ())
+                row.input_bits = _bits(declared, x) if declared else self._bits_of(x)
+
+        def leave(_: nn.Module, __: Any, output: Any) -> None:
+            self.running.pop()
+            row.output_shape = tuple(output.shape[1:]) if isinstance(output, Tensor) else None
+
+        stack.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
+        stack.enter_context(module.register_forward_hook(leave))
+        if parts := in_place_weights(module):
+            module.held = module.quantized_weights()
+            stack.callback(setattr, module, "held", None)
+            for part in parts:
+                weight = module.held[part.name]
+                self.weight_bits[weight.untyped_storage().data_ptr()] = _bits(part.weight_levels, weight)
+
+    def note_levels(self, quantizer: Any, *_: Any) -> None:
+        self.levels = [*(levels for levels in self.levels if levels != quantizer.levels), quantizer.levels]
+
+    def note_product(self, macs: int, operands: Sequence[Tensor]) -> None:
+        module, row = self.running[-1]
+        if isinstance(module, QuantLayer):  # its operands may be scaled to whole numbers by now
+            row.macs[max(_bits(module.weight_levels, operands[-1]), row.input_bits or 0)] += macs
+        else:
+            row.macs[max(map(self._bits_of, operands))] += macs
+
+    def _bits_of(self, x: Tensor) -> int:
+        """By the latest quantizer whose levels hold all of `x`, which pools and reshapes may have passed on."""
+        if bits := self.weight_bits.get(x.untyped_storage().data_ptr()):
+            return bits
+        candidates = reversed(self.levels) if x.is_floating_point() and not isinstance(x, nn.Parameter) else ()
+        return _bits(
+            next((levels for levels in candidates if levels and torch.isin(x, x.new_tensor(levels)).all()), ()), x
+        )
+
+
+def _parts(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The children that are layers in their own right."""
+    if isinstance(module, QuantLayer | Quantizer | FeatureQuantizer):
+        return []
+    children = [(name, child) for name, child in module.named_children() if name != "parametrizations"]
+    is_converted = isinstance(module, QuantizedInPlace)
+    return [(name, child) for name, child in children if not (is_converted and isinstance(child, Quantizer))]
 
 
 def _is_whole(module: nn.Module) -> bool:
-    return isinstance(module, QuantLayer | Quantizer | FeatureQuantizer) or not any(True for _ in module.children())
+    return not _parts(module)
 
 
-def _layers(module: nn.Module, name: str) -> list[tuple[str, nn.Module]]:
-    """The modules that get a row: whole layers, and containers with parameters of their own."""
-    if _is_whole(module):
-        return [(name, module)]
-    own = [(name, module)] if list(module.parameters(recurse=False)) else []
-    return own + [
-        row for child, inner in module.named_children() for row in _layers(inner, f"{name}.{child}".lstrip("."))
-    ]
+def _layers(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    yield name, module
+    for child, part in _parts(module):
+        yield from _layers(part, f"{name}.{child}".lstrip("."))
 
 
-def _row(name: str, layer: nn.Module, counted: set[Tensor]) -> Row:
+def _row(name: str, layer: nn.Module, counted: set[Tensor], stored: set[Tensor]) -> Row:
+    """`counted` holds the parameters not to count as floats, and `stored` the quantized weights that have a row."""
     row = Row(name)
-    if isinstance(layer, QuantLayer) and layer.weight not in counted:
-        weight, scale = layer.factored_weight()
-        row.parameters[_bits(layer.weight_levels, weight)] += weight.numel()
-        row.parameters[32] += 0 if scale is None else len(scale)
-        gates = layer.weight_sparsifier.parameters() if layer.weight_sparsifier else ()
-        counted.update([layer.weight, *layer.weight_quantizer.parameters(), *gates])
-    if isinstance(layer, QuantLayer | nn.Linear | Convolution):
-        weight = layer.quantized_weight() if isinstance(layer, QuantLayer) else layer.weight
-        row.zero_share = 1 - int(weight.count_nonzero()) / weight.numel()
-    for module in layer.modules() if _is_whole(layer) else [layer]:
+    parts: list[Any] = [layer] if isinstance(layer, QuantLayer) else in_place_weights(layer)
+    for part in parts:
+        if (latent := next(iter(part.latent_weights()), part.weight)) not in stored:
+            weight, scale = part.factored_weight()
+            row.parameters[_bits(part.weight_levels, weight)] += weight.numel()
+            row.parameters[32] += 0 if scale is None else len(scale)
+            stored.add(latent)
+        counted.update([*part.latent_weights(), *part.weight_quantizer.parameters()])
+    weights = [part.quantized_weight() for part in parts]
+    if weights := weights or ([layer.weight] if isinstance(layer, nn.Linear | Convolution) else []):
+        row.zero_share = 1 - sum(int(w.count_nonzero()) for w in weights) / sum(w.numel() for w in weights)
+    elsewhere = {module for _, part in _parts(layer) for module in part.modules()}
+    for module in (module for module in layer.modules() if module not in elsewhere):
         if isinstance(module, BatchNorm):
             row.parameters[32] += 2 * module.num_features
-            continue
-        for parameter in set(module.parameters(recurse=False)) - counted:
-            row.parameters[_bits((), parameter)] += parameter.numel()
-            counted.add(parameter)
+        elif not isinstance(module, L0Gate):
+            for parameter in set(module.parameters(recurse=False)) - counted:
+                row.parameters[_bits((), parameter)] += parameter.numel()
+                counted.add(parameter)
     return row
 
 
 def _bits(levels: tuple[float, ...], tensor: Tensor) -> int:
     return (len(levels) - 1).bit_length() if levels else 8 * tensor.element_size()
-
-
-def _levels_of(x: Tensor, seen: list[tuple[float, ...]]) -> tuple[float, ...]:
-    """The latest quantizer's levels that hold all of `x`, which pools and reshapes may have passed on."""
-    return next((levels for levels in reversed(seen) if levels and torch.isin(x, x.new_tensor(levels)).all()), ())
-
-
-def _positions(layer: Any, x: Tensor, y: Tensor) -> int:
-    """How many times each weight is used."""
-    if getattr(layer, "transposed", False):
-        return x.numel() // layer.in_channels
-    if isinstance(layer, QuantLayer) and layer.weight.ndim > 2:
-        y = layer.product(x, layer.weight)  # its output is pooled, and the sums before that count
-    return y.numel() // len(layer.weight)

@@ -85,6 +85,34 @@ def keep_clipped(module: nn.Module, name: str, bounds: Bounds | None) -> None:
     owned.mark_parameters()
 
 
+class Clipped(nn.Module):
+    """A module with latent weights."""
+
+    shares_float_weight = False  # as an output head may with an embedding, which must then be trained as a float one
+
+    def clipped_names(self) -> tuple[str, ...]:
+        return ("weight",)
+
+    @property
+    def weight_lims(self) -> Bounds | None:
+        """The bounds to which each optimizer step clips the latent weights. They may be assigned."""
+        return vars(self)["weight_lims"]
+
+    @weight_lims.setter
+    def weight_lims(self, limits: Bounds | None) -> None:
+        vars(self)["weight_lims"] = None if limits is None else checked_bounds(limits)
+        for name in self.clipped_names():
+            keep_clipped(self, name, self.weight_lims)
+            keep_clipped(self, f"{name}_orig", self.weight_lims)  # its name while it is pruned
+
+    def latent_behind(self, weight: str) -> list[nn.Parameter]:
+        """The parameters behind the weight of this name: itself, unless it is pruned or parametrized."""
+        if self.shares_float_weight:
+            return []
+        names, prefix = (weight, f"{weight}_orig", f"{weight}_v"), f"parametrizations.{weight}."
+        return [parameter for name, parameter in self.named_parameters() if name in names or name.startswith(prefix)]
+
+
 def _remember_bounds(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
     """A parameter brings its bounds to a module, or else takes those that the module has for this name."""
     if bounds := getattr(parameter, "clip_bounds", None):

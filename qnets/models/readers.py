@@ -1,0 +1,91 @@
+"""Finding the layers whose weight is read by a module that holds them, as in `linear(x, self.qkv.weight)`.
+
+A replacement for such a layer would never be called. `quantize` has no input to run, so it reads the holders' code.
+A false alarm only keeps a layer in its class, so the search errs that way.
+"""
+
+import dis
+import functools
+import inspect
+import re
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+ANY = "*"  # the owner of a weight that the code reaches through a variable, an index or a call
+DESCRIPTIONS = frozenset({"dtype", "device", "shape", "size", "ndim", "requires_grad"})  # which are no use of values
+SETTING_UP = re.compile(r"(^|_)(init|initialize|reset|set|load|tie)(_|$)")
+
+
+def read_directly(model: nn.Module, ignored: frozenset[str] = DESCRIPTIONS) -> set[nn.Module]:
+    """The modules whose `weight` the code of a module above them may use, other than for an `ignored` attribute."""
+    found: set[nn.Module] = set()
+    for holder in model.modules():
+        owners, names = _mentions(type(holder), ignored)  # type: ignore[arg-type]
+        for path, module in holder.named_modules(remove_duplicate=False) if owners else ():
+            first, *rest = path.split(".")
+            is_in_reach = ANY in owners and (first.isdigit() or first in names)
+            if path and (is_in_reach or [first, *rest][-1] in owners):
+                found.add(module)
+    return found
+
+
+@functools.cache
+def _mentions(kind: type, ignored: frozenset[str]) -> tuple[set[str], set[str]]:
+    """The attributes whose weight a class's methods read, and all the names that its `forward` may come to use."""
+    methods = {name for base in kind.__mro__ for name in vars(base) if not SETTING_UP.search(name)}
+    everywhere = [code for name in methods for method in _methods(kind, name) for code in _codes(method.__code__)]
+    running = _reached(kind)
+    named = {owner for code in everywhere for owner in _owners(code, ignored)} - {ANY}
+    names = {name for code in running for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
+    return named | {owner for code in running for owner in _owners(code, ignored)}, names
+
+
+def _reached(kind: type) -> set[CodeType]:
+    """The code of `forward`, and of the methods and global functions that it names, and so on."""
+    reached: set[CodeType] = set()
+    waiting = _methods(kind, "forward")
+    while waiting:
+        function = waiting.pop()
+        for code in set(_codes(function.__code__)) - reached:
+            reached.add(code)
+            for name in code.co_names:
+                waiting += _methods(kind, name) + _functions(function.__globals__.get(name))
+    return reached
+
+
+def _methods(kind: type, name: str) -> list[FunctionType]:
+    return [function for base in kind.__mro__ for function in _functions(vars(base).get(name))]
+
+
+def _functions(member: Any) -> list[FunctionType]:
+    """The function behind a member, if it has one that is not torch's: `quantize` knows what torch's modules read."""
+    member = member.fget if isinstance(member, property) else member
+    if not isinstance(member, FunctionType | staticmethod | classmethod):
+        return []
+    function = inspect.unwrap(member)  # type: ignore[arg-type]
+    is_foreign = isinstance(function, FunctionType) and not str(function.__module__).startswith(("torch.", "qnets."))
+    return [function] if is_foreign else []
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    """A function's code, and that of its lambdas and comprehensions."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def _owners(code: CodeType, ignored: frozenset[str]) -> Iterator[str]:
+    """The name ahead of each `.weight`."""
+    if "weight" not in (*code.co_names, *code.co_consts):
+        return
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.argval != "weight" or step.opname not in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST"):
+            continue
+        owner = before.argval[-1] if isinstance(before.argval, tuple) and before.argval else before.argval
+        if owner != "self" and not (after.opname.startswith("LOAD") and after.argval in ignored):
+            yield owner if before.opname == "LOAD_ATTR" else ANY
