@@ -55,6 +55,10 @@ class ShiftedPReLU(nn.Module):
         self.prelu = nn.PReLU(channels)
         self.after = nn.Parameter(torch.zeros(channels))
 
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.before)
+        nn.init.zeros_(self.after)
+
     def forward(self, x: Tensor) -> Tensor:
         return self.prelu(x - along(self.before, x, 1)) + along(self.after, x, 1)
 

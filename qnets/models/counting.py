@@ -154,6 +154,8 @@ class _Tally:
 
     def _bits_of(self, x: Tensor) -> int:
         """By the latest quantizer whose levels hold all of `x`, which pools and reshapes may have passed on."""
+        if x.layout is not torch.strided:
+            return _bits((), x)
         if bits := self.weight_bits.get(x.untyped_storage().data_ptr()):
             return bits
         candidates = reversed(self.levels) if x.is_floating_point() and not isinstance(x, nn.Parameter) else ()

@@ -47,7 +47,7 @@ class Quantizer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_floating_point():
             raise TypeError(f"{type(self).__name__} takes floating-point tensors, got {x.dtype}; use x.float()")
-        if parameter_table(self) and not self._can_learn and x.requires_grad and not torch.compiler.is_compiling():
+        if parameter_table(self) and not self._can_learn and self.training and not torch.compiler.is_compiling():
             self._check_parameters(x)
         return ops.quantize(self.estimator.perturb(x) if self.training else x, self)
 

@@ -111,7 +111,7 @@ def test_evenly_spaced_levels_sum_as_whole_numbers():
 
 def with_all_parts(**placement):
     parts = {"weight_quantizer": Scaled(AbsMean(), learned=True), "weight_sparsifier": qnets.L0Gate(), "bias": True}
-    return QuantDense(8, 4, nn.PReLU(), input_quantizer=qnets.LearnedSign(8), **parts, **placement)
+    return QuantDense(8, 4, qnets.ShiftedPReLU(4), input_quantizer=qnets.LearnedSign(8), **parts, **placement)
 
 
 def test_device_and_dtype_place_all_parts():

@@ -34,6 +34,7 @@ def block():
         (lambda: parametrizations.spectral_norm(nn.Linear(8, 3)), {32: 5 * 8 * 3}),
         (lambda: Calls(lambda _, x: torch.einsum("ntc,nsc->nts", x, x)), {32: 5 * 5 * 8}),
         (lambda: Calls(lambda _, x: nn.functional.bilinear(x, x, torch.ones(3, 8, 8))), {32: 5 * 3 * 64}),
+        (lambda: Calls(lambda _, x: torch.ones(5, 5).to_sparse() @ x[0]), {32: 5 * 5 * 8}),
         (lambda: Calls(lambda self, x: self.sign(x) @ self.sign(x).mT), {1: 5 * 5 * 8}),
         (lambda: qnets.quantize(block(), include="*"), {1: 5 * (3 * 64 + 2 * 128), 32: 5 * 64 + 2 * 5 * 5 * 8}),
         (lambda: qnets.quantize(nn.GRU(8, 6, batch_first=True), include="*"), {1: 5 * 18 * 8, 32: 5 * 18 * 6}),
