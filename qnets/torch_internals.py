@@ -81,3 +81,13 @@ def autograd_restored() -> Iterator[None]:
 
 # By back end and operation. The public `mkldnn.fp32_precision` reads one setting and writes another.
 get_precision, set_precision = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count that rises with each write to the tensor or to a view of it."""
+    return tensor._version
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module that torch.compile wrapped in this one, if it did."""
+    return module._modules.get("_orig_mod")

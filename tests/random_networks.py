@@ -9,11 +9,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from qnets import (
     Binarize,
+    DoReFa,
+    DoReFaWeights,
     Heaviside,
     LearnedSign,
     Normalize,
     QuantConv,
     QuantDense,
+    Quantizer,
     Scaled,
     ShiftedPReLU,
     Sign,
@@ -32,24 +35,50 @@ class Branches(nn.Module):
         return self.left(x) + self.right(x) if self.add else torch.cat([self.left(x), self.right(x)], dim=1)
 
 
-def random_network(seed, dims=None):
-    """(model, batch). Every product has quantized inputs and weights, so the frozen bits must be exact."""
+class Even(Quantizer):
+    """A user's quantizer: `count` evenly spaced levels from `low` to `high`. Rounding down puts its steps on them."""
+
+    def __init__(self, low, high, count, rounding=torch.round):
+        super().__init__()
+        self.low, self.step, self.rounding = low, (high - low) / (count - 1), rounding
+        self.levels = tuple(low + index * self.step for index in range(count))
+        self.init_bound = high
+
+    def quantize(self, x):
+        index = self.rounding((x - self.low) / self.step).nan_to_num().clamp(0, len(self.levels) - 1)
+        return x.new_tensor(self.levels)[index.long()]
+
+
+def many_levels(pick):
+    users = [Even(-1, 1, 4), Even(-0.75, 0.75, 4), Even(0, 1, 7, torch.floor), Even(0, 6, 8), Even(-0.3, 0.3, 3)]
+    return pick([DoReFa(pick([1, 2, 2, 3, 4, 5, 6, 7, 8])), pick(users)])
+
+
+def random_network(seed, dims=None, k_bits=False):
+    """(model, batch). Every product has quantized inputs and weights, so the frozen bits must be exact.
+
+    With `k_bits`, levels need not be whole, and batchnorms may be missing.
+    """
     pick = random.Random(seed).choice
     torch.manual_seed(seed)
     dims = pick([0, 1, 2, 2, 2, 3]) if dims is None else dims
     x = torch.randn(37, pick([1, 3, 8, 40]), *(pick([7, 10, 13] if dims < 3 else [6]) for _ in range(dims)))
 
     def quantizer():
-        return pick([Sign(), Sign(), Heaviside(), Ternary(0.5)])
+        return many_levels(pick) if k_bits and pick([0, 1, 1]) else pick([Sign(), Sign(), Heaviside(), Ternary(0.5)])
 
     def options():
         weights = pick([Sign(), Sign(), Ternary(), Heaviside(), Scaled(Sign()), Scaled(Ternary(), learned=True)])
-        return {"weight_quantizer": weights, "output_quantizer": quantizer(), "bias": pick([False, False, True])}
+        chosen = {"weight_quantizer": weights, "output_quantizer": quantizer(), "bias": pick([False, False, True])}
+        if k_bits:
+            chosen["weight_quantizer"] = pick([weights, weights, DoReFaWeights(pick([1, 2, 3, 8])), Even(-1, 1, 4)])
+            chosen |= {"batchnorm": pick([False, True]), "input_quantizer": pick([None, None, quantizer()])}
+        return chosen
 
     def width():
         return pick([1, 5, 16, 33, 64, 70])
 
-    layers = [pick([Binarize(0.1), Sign(), Heaviside(), Ternary(0.4)])]
+    layers = [quantizer() if k_bits else pick([Binarize(0.1), Sign(), Heaviside(), Ternary(0.4)])]
 
     def shape():
         return nn.Sequential(*layers).eval()(x[:2]).shape[1:]
@@ -64,7 +93,7 @@ def random_network(seed, dims=None):
         style = pick(["fused", "fused", "larq", "pool last", "branches"])
         if style == "branches":
             sides = (QuantConv(channels, outputs, kernel, **geometry, **options()) for _ in range(2))
-            layers += [Branches(*sides, add=pick([False, True])), *pick([[], [quantizer()]])]
+            layers += [Branches(*sides, add=pick([False, True])), *pick([[], [quantizer()]][k_bits:])]
             continue
         geometry |= pick([{}, {"stride": 2}, {"dilation": 2}, {"padding": 0}, {"padding": 1}])
         pool = getattr(nn, f"MaxPool{dims}d")(*pick([(2,), (2,), (3, 2, 1)])) if roomy else nn.Identity()
@@ -83,6 +112,41 @@ def random_network(seed, dims=None):
         layers += [QuantDense(shape()[0], width(), **options())]
     layers += [QuantDense(shape()[0], pick([3, 10]), **options() | {"output_quantizer": None})]
     return with_awkward_statistics(nn.Sequential(*layers), x), x
+
+
+class Shortcut(nn.Module):
+    def __init__(self, layer, divisor):
+        super().__init__()
+        self.layer, self.divisor = layer, divisor
+
+    def forward(self, x):
+        return x / self.divisor + self.layer(x)
+
+
+def digit_network(seed):
+    """An untrained network for (N, 1, 28, 28) digits, whose plain backgrounds put many sums on a threshold."""
+    pick = random.Random(seed).choice
+    torch.manual_seed(seed)
+
+    def quantizer():
+        return pick([Sign(), Sign(), Heaviside(), Ternary(0.2), Binarize(1.0), many_levels(pick), many_levels(pick)])
+
+    def options(**fixed):
+        weights = pick([Sign(), Ternary(), Ternary(), Scaled(Sign()), DoReFaWeights(pick([2, 4]))])
+        return {"weight_quantizer": weights, "output_quantizer": quantizer(), "batchnorm": pick([False, True])} | fixed
+
+    # Four channels are the most for a pooled stem, and eight the fewest for bits.
+    width, first = pick([4, 7, 8, 16]), pick([None, None, Normalize(), Normalize(0.1307, 0.3081), many_levels(pick)])
+    layers = [first or nn.Identity()]
+    if pick([0, 1, 1, 1]):
+        layers += [QuantConv(1, width, pick([3, 4]), stride=2, padding=pick([0, 1]), pool=pick([None, 2]), **options())]
+        if pick([0, 1]):
+            bare = options(output_quantizer=None, batchnorm=False)
+            layers += [Shortcut(QuantConv(width, width, 3, padding=1, **bare), pick([1, 3])), quantizer()]
+        layers += [QuantConv(width, 8, 3, padding=pick([0, 1]), pad_value=pick([0, 1]), **options()), nn.MaxPool2d(2)]
+    features = nn.Sequential(*layers).eval()(torch.zeros(1, 1, 28, 28)).numel()
+    last = QuantDense(32, 10, **options(output_quantizer=None, batchnorm=True))
+    return nn.Sequential(*layers, nn.Flatten(), QuantDense(features, 32, **options()), last)
 
 
 @torch.no_grad()

@@ -4,6 +4,8 @@ Planning goes in the graph's order, but a threshold becomes a step only when som
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -78,12 +80,10 @@ class Plan:
         for buffer in (source, other or source, target):
             buffer.touch(len(self._drafts))
         channels = fields.get("channels", target.stride // 4)
-        usual = {
-            "kind": kind, "source": (source, 4 * read), "other": (other or source, 0), "target": (target, 4 * write),
-            "source_stride": source.stride, "source_positions": source.positions, "target_stride": target.stride,
-            "positions": target.positions, "channels": channels, "pooled": 1,
-            "chunk": max(1, CHUNK_ELEMENTS // channels),
-        }  # fmt: skip
+        usual: dict[str, Any] = {"kind": kind, "channels": channels, "chunk": max(1, CHUNK_ELEMENTS // channels)}
+        usual.update(source=(source, 4 * read), source_stride=source.stride, source_positions=source.positions)
+        usual.update(target=(target, 4 * write), target_stride=target.stride, positions=target.positions)
+        usual.update(other=(other or source, 0), pooled=1)
         self._drafts.append(usual | fields)
         self.microseconds += target.positions * channels / 5000
         return target
@@ -151,16 +151,21 @@ class Plan:
                 self._product(number, node)
             case Pool(kind="max"):
                 self._pool(number, Kind.MAX_POOL, self.floats(node.inputs[0]), node.window, -np.inf, divisor=1)
-            case Pool():
+            case Pool(kind="mean"):
                 count = math.prod(node.window.kernel)
                 self._pool(number, Kind.WEIGHTED_POOL, self.floats(node.inputs[0]), node.window, 0, divisor=count)
             case Join(kind="concat"):
                 self._concatenate(number, node)
+            case Activation(kind="divide"):
+                self._map(node, Chain(number), partial(weights.division_fields, node))
             case Activation() if not tail_of(node):
                 source = self.floats(node.inputs[0])
                 self._floats[number] = self._add(Kind[node.kind.upper()], source, _floats_for(y), **_rows_of(y))
+            case _ if tail_of(node):
+                chain = self._chain(node.inputs[0], number, number)
+                self._map(node, chain, partial(weights.tail_fields, chain, y.channels))
             case _:
-                self._map(number, node)
+                raise ValueError(f"the engine does not know {node.operation}")
 
     def _concatenate(self, number: int, node: Join) -> None:
         target, written = _floats_for(self.graph.values[number]), 0
@@ -170,23 +175,22 @@ class Plan:
             written += part.channels
         self._floats[number] = target
 
-    def _map(self, number: int, node: Node) -> None:
+    def _map(self, node: Node, chain: Chain, fields_for: Callable[[int], dict[str, Any]]) -> None:
         """A chain of pointwise nodes. Several rows are taken as one where that fills the vectors."""
-        y, chain = self.graph.values[number], self._chain(node.inputs[0], number, number)
+        y = self.graph.values[chain.end]
         merged = 1 if y.channels % 16 == 0 else math.gcd(y.positions, 16)
         target = Buffer(y.positions // merged, 4 * y.channels * merged)
         source, other = self.floats(node.inputs[0]), None if chain.added is None else self.floats(chain.added)
-        fields = weights.tail_fields(chain, y.channels, merged)
+        fields = fields_for(merged)
         self._floats[chain.end] = self._add(Kind.MAP, source, target, other, source_stride=target.stride, **fields)
 
     def _pool(self, number: int, kind: Kind, source: Buffer, window: Window, fill: float, **fields: Any) -> None:
         x, y = self.graph.values[self.graph.nodes[number - 1].inputs[0]], self.graph.values[number]
         table = window.table(x.shape[1:])
         self.microseconds += y.size * table.shape[-1] / 10_000
-        self._floats[number] = self._add(
-            kind, source, _floats_for(y), window=table, taps=table.shape[-1], source_positions=x.positions,
-            padding=np.full(y.channels, fill, np.float32), **_rows_of(y), **fields,
-        )  # fmt: skip
+        fields.update(window=table, taps=table.shape[-1], padding=np.full(y.channels, fill, np.float32))
+        fields.update(source_positions=x.positions, **_rows_of(y))
+        self._floats[number] = self._add(kind, source, _floats_for(y), **fields)
 
     def _product(self, number: int, node: Product) -> None:
         index, groups, pad_value = self.fusion.read_by(node), getattr(node, "groups", 1), getattr(node, "pad_value", 0)

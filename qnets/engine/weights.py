@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from qnets.backends.cpu.kernels.bit_weights import bit_layout, weight_fields
+from qnets.backends.cpu.kernels.steps import Tail
 from qnets.backends.cpu.kernels.tiles import padded
 from qnets.engine.choice import weight_planes
 from qnets.engine.fusion import Chain
@@ -39,10 +40,16 @@ def tail_fields(chain: Chain, channels: int, repeats: int = 1) -> dict[str, Any]
             numbers[:2] = node.scale, node.shift
         elif isinstance(node, Activation):
             numbers[2:] = node.parameters
-    return {
-        "tail": sum(chain.nodes),
-        "numbers": padded(np.tile(numbers, repeats), 1, 16).reshape(4, -1, 16).swapaxes(0, 1),
-    }
+    return {"tail": sum(chain.nodes), "numbers": _by_vector(numbers, repeats)}
+
+
+def division_fields(node: Activation, repeats: int) -> dict[str, Any]:
+    """The same for a division, which is a step of its own."""
+    return {"tail": Tail.DIVIDE, "numbers": _by_vector(node.parameters.repeat(4, 0), repeats)}
+
+
+def _by_vector(numbers: np.ndarray, repeats: int) -> np.ndarray:
+    return padded(np.tile(numbers, repeats), 1, 16).reshape(4, -1, 16).swapaxes(0, 1)
 
 
 def _packed(bits: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, checker, helper, numpy_helper
 
-from qnets.export.common import ExportError
+from qnets.export.common import ExportError, unknown
 from qnets.files import StrPath, replacing
 from qnets.graph import (
     Activation,
@@ -23,6 +23,7 @@ from qnets.graph import (
     Value,
     Window,
 )
+from qnets.levels import is_whole
 
 FLOAT = TensorProto.FLOAT
 
@@ -43,8 +44,11 @@ class OnnxWriter:
         graph = self.graph
         input_type, first = self.input()
         names = [first]
-        for node in graph.nodes:
-            names.append(self.node(node, graph.values[node.inputs[0]], *(names[number] for number in node.inputs)))
+        for node, readers in zip(graph.nodes, graph.readers()[1:], strict=True):
+            value = graph.values[node.inputs[0]]
+            name = self.node(node, value, *(names[number] for number in node.inputs))
+            may_fuse = any(isinstance(graph.nodes[reader - 1], Affine | Activation | Join) for reader in readers)
+            names.append(self.kept_whole(name) if may_fuse and _has_whole_sums(node, value) else name)
         self.operators[-1].output[0] = "output"
         ends = [
             [helper.make_tensor_value_info(name, kind, [self.batch, *value.shape])]
@@ -62,6 +66,10 @@ class OnnxWriter:
 
     def input(self) -> tuple[int, str]:
         return (TensorProto.UINT8, self.op("Cast", "input", to=FLOAT)) if self.graph.pixels else (FLOAT, "input")
+
+    def kept_whole(self, sums: str) -> str:
+        """Changes no number, but stops an optimizer from folding a scale, a bias or a shortcut into the product."""
+        return self.op("Round", sums)
 
     def op(self, kind: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
         """Arrays among the inputs become constants."""
@@ -89,8 +97,8 @@ class OnnxWriter:
             case Affine():
                 return self.affine(node, value, x)
             case Activation():
-                return self.activation(node.kind, x, *(along(row, value) for row in node.parameters))
-            case Pool():
+                return self.activation(node, x, *(along(row, value) for row in node.parameters))
+            case Pool(kind="max" | "mean"):
                 # Runtimes refuse a pool's own padding once it is as wide as the kernel.
                 x, pads = self.padded(x, node.window, np.finfo(np.float32).min if node.kind == "max" else 0)
                 return self.op(
@@ -103,7 +111,9 @@ class OnnxWriter:
                 return self.op("Reshape", x, np.array([0 if isinstance(self.batch, str) else self.batch, *node.shape]))
             case Join(kind="add"):
                 return self.op("Add", x, *others)
-        return self.op("Concat", x, *others, axis=1)
+            case Join(kind="concat"):
+                return self.op("Concat", x, *others, axis=1)
+        raise unknown(node, "ONNX")
 
     def padded(self, x: str, window: Window, value: Any) -> tuple[str, list[int]]:
         """The padded input, and the padding that is left to do: none."""
@@ -137,12 +147,16 @@ class OnnxWriter:
         x = self.op("Mul", self.op("Cast", x, to=TensorProto.DOUBLE), scale.astype(np.float64))
         return self.op("Cast", self.op("Add", x, shift.astype(np.float64)), to=FLOAT)
 
-    def activation(self, kind: str, x: str, *parameters: np.ndarray) -> str:
-        match kind:
+    def activation(self, node: Activation, x: str, *parameters: np.ndarray) -> str:
+        match node.kind:
             case "clip":
                 return self.op("Min", self.op("Max", x, parameters[0]), parameters[1])
             case "prelu":
                 return self.op("PRelu", x, parameters[0])
+            case "divide":
+                return self.op("Div", x, parameters[0])
+            case "tanh" | "sigmoid":
+                return self.op(node.kind.capitalize(), x)
             case "silu":
                 return self.op("Mul", x, self.op("Sigmoid", x))
             case "gelu":
@@ -151,13 +165,19 @@ class OnnxWriter:
                     "Mul", self.op("Mul", x, np.array(0.5, np.float32)), self.op("Add", error, np.array(1, np.float32))
                 )
             case "softmax" | "log_softmax":
-                return self.op("Softmax" if kind == "softmax" else "LogSoftmax", x, axis=1)
-        return self.op(kind.capitalize(), x)
+                return self.op("Softmax" if node.kind == "softmax" else "LogSoftmax", x, axis=1)
+        raise unknown(node, "ONNX")
 
 
 def along(numbers: np.ndarray, value: Value) -> np.ndarray:
     """One number a channel, shaped to broadcast over a value."""
     return numbers.reshape(-1, *[1] * (len(value.shape) - 1))
+
+
+def _has_whole_sums(node: Node, x: Value) -> bool:
+    if not isinstance(node, Product) or x.bound is None:
+        return False
+    return is_whole(node.levels) and not getattr(node, "pad_value", 0) % 1
 
 
 def _pads(window: Window) -> list[int]:

@@ -21,6 +21,9 @@ class QonnxWriter(OnnxWriter):
     def input(self) -> tuple[int, str]:
         return FLOAT, "input"
 
+    def kept_whole(self, sums: str) -> str:
+        return sums  # these tools run each operator as it is written, and hls4ml has no Round
+
     def quantized(self, x: str | np.ndarray, levels: tuple[float, ...]) -> str:
         """Rounds to whole levels, which also tells the tools how many bits they take."""
         if levels == (-1, 1):

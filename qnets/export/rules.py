@@ -9,9 +9,9 @@ import numpy as np
 
 from qnets.engine import PackedModel
 from qnets.engine.inputs import checked_input
-from qnets.export.common import graph_of, refusal, spacing
+from qnets.export.common import composed, graph_of, is_scaling, refusal, spacing
 from qnets.files import StrPath, replacing
-from qnets.graph import Affine, Dense, Graph, Node, Reshape, Threshold, reference
+from qnets.graph import Dense, Graph, Node, Reshape, Threshold, reference
 from qnets.levels import is_signs
 
 
@@ -59,7 +59,7 @@ class Rules:
     features: Sequence[str]
     rules: list[Rule]
     scores: list[Score]
-    scaling: list[Affine]
+    scaling: list[Node]
 
     def __call__(self, x: Any) -> np.ndarray:
         rows = checked_input(self.graph, x).reshape(len(x), len(self.features))
@@ -83,10 +83,9 @@ class Rules:
 
     def __repr__(self) -> str:
         lines = [self._rule(rule) for rule in self.rules]
+        scale, shift = composed(self.scaling, len(self.scores))
         for index, score in enumerate(self.scores):
-            step, base = score.step, score.base
-            for node in self.scaling:
-                step, base = step * node.scale[index], base * node.scale[index] + node.shift[index]
+            step, base = score.step * scale[index], score.base * scale[index] + shift[index]
             name = self.graph.classes[index] if self.graph.classes else str(index)
             lines.append(f"score({_word(name)}) = {base:.6g} + {step:.6g} * how many of {self._facts(score.count)}")
         return "\n".join(lines)
@@ -147,7 +146,7 @@ def to_rules(packed: PackedModel, path: StrPath | None = None, *, features: Sequ
             rules.scores = _fired(node, rules, f"h{layers}") if rules.scores else _tested(node, positions)
         elif isinstance(node, Dense) and graph.values[number].levels and is_signs(node.levels):
             rules.scores = [_summed(weights, rules.scores) for weights in node.weight_values]
-        elif isinstance(node, Affine) and rules.scores and len(graph.values[number].shape) == 1:
+        elif is_scaling(node) and rules.scores and len(graph.values[number].shape) == 1:
             rules.scaling.append(node)
         elif not (isinstance(node, Reshape) and len(node.shape) == 1):
             raise refusal(node, "rules", "only dense layers with quantized inputs and weights of −1, 0 or 1 are rules")

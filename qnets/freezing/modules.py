@@ -6,11 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qnets.freezing.builder import Builder, Signal, check_agreement
+from qnets.freezing.builder import Builder
+from qnets.freezing.checking import check_agreement
+from qnets.freezing.mutation import Trial, current
 from qnets.freezing.operations import shifted, weight_fields
-from qnets.freezing.stages import FreezeError, Stage, affine, chained
+from qnets.freezing.products import product
+from qnets.freezing.signals import Signal
+from qnets.freezing.stages import FreezeError, Stage, affine, chained, division
 from qnets.freezing.thresholds import fold
-from qnets.freezing.tracing import Interpreter, child_name, examples_of, signals_in
+from qnets.freezing.tracing import Interpreter, child_name
 from qnets.graph import Conv, Dense, Product, Threshold, Value
 from qnets.layers import FeatureQuantizer, Normalize, QuantConv, QuantDense, ShiftedPReLU
 from qnets.ops.choice import has_stock
@@ -27,13 +31,14 @@ class Lowering:
 
     def module(self, module: nn.Module, name: str, *arguments: Any, **options: Any) -> Any:
         """Lowers one call of a module, whose tensors that depend on the input are `Signal`s."""
-        expected = module(*examples_of(arguments), **examples_of(options))
-        if not signals_in((arguments, options)):
-            return expected
-        result = self._lower(module, name, arguments, options)
+        trial = Trial(name, module, arguments, options)
+        if trial.is_constant:
+            return trial.result
+        result = self._lower(module, name, trial.arguments, trial.options)
         if isinstance(result, Signal):
-            check_agreement(name, result.example, expected, strays=0.01)
-        return result
+            result = current(result)
+            check_agreement(name, result.example, trial.result, strays=0.01)
+        return trial.finish(result)
 
     def _lower(self, module: Any, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         x = arguments[0] if arguments else None
@@ -51,7 +56,7 @@ class Lowering:
         if _runs_as(module, BatchNorm, nn.SyncBatchNorm):
             return self.builder.then(x, _batchnorm(module, name))
         if _runs_as(module, Normalize):
-            return self.builder.then(x, affine(name, module, 1 / module.std, -module.mean / module.std))
+            return self.builder.then(shifted(self.builder, name, x, -module.mean), division(name, module.std))
         if _runs_as(module, ShiftedPReLU):
             x = self.module(module.prelu, name, shifted(self.builder, name, x, -module.before))
             return shifted(self.builder, name, x, module.after)
@@ -71,7 +76,7 @@ class Lowering:
             node = Dense(name=name, **fields)
         else:
             raise FreezeError(name, f"a dense layer freezes only on flat rows, not on the shape {x.shape}")
-        y = self.builder.product(x, node, layer.product(x.example, weight))
+        y = product(self.builder, x, node, layer.product(x.example, weight))
         if scale is not None:
             y = self.builder.then(y, affine(name, lambda sums: sums * along(scale, sums, 1), scale, 0.0))
         y = shifted(self.builder, name, y, layer.bias)
@@ -81,7 +86,7 @@ class Lowering:
 
     def _features(self, module: FeatureQuantizer, name: str, x: Signal) -> Signal:
         """One threshold node that repeats each feature. Scaling ahead of it is folded in, so NaN reaches it whole."""
-        if x.shape != self.builder.values[x.value].shape or any(s.kind != "affine" for s in x.stages):
+        if x.shape != self.builder.values[x.value].shape or not all(stage.is_linear for stage in x.stages):
             x = self.builder.settled(x)
         self.takes_missing |= x.value == 0
         each, ahead = module.out_features // module.features, chained(x.stages)

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qnets.freezing.builder import Builder, Signal
-from qnets.freezing.stages import LARGEST, FreezeError, Function, Stage, affine
+from qnets.freezing.builder import Builder
+from qnets.freezing.products import product
+from qnets.freezing.signals import Signal
+from qnets.freezing.stages import LARGEST, FreezeError, Function, Stage, affine, division
 from qnets.graph import Activation, Conv, Dense, Join, Pool, Window
 from qnets.quantizers.base import along
 
@@ -62,6 +64,17 @@ def _nothing(call: Call, x: Signal, *_: Any, **options: Any) -> Signal:
     return x
 
 
+@lowers("zero zeros_like empty_like")
+def _zeros(call: Call, x: Signal) -> Signal:
+    return call.builder.then(x, affine(call.name, torch.zeros_like, 0.0, 0.0))
+
+
+@lowers("copy")
+def _copy(call: Call, x: Signal, source: Any) -> Signal:
+    call.require(isinstance(source, Signal) and source.shape == x.shape, "it must copy a computed tensor of its shape")
+    return source
+
+
 @lowers("flatten view reshape squeeze unsqueeze unflatten")
 def _reshape(call: Call, x: Signal, *_: Any, **__: Any) -> Signal:
     call.require(
@@ -70,7 +83,7 @@ def _reshape(call: Call, x: Signal, *_: Any, **__: Any) -> Signal:
     return Signal(x.value, call.result, x.stages)
 
 
-@lowers("relu relu6 hardtanh clamp clip clamp_min")
+@lowers("relu relu6 hardtanh clamp clip clamp_min clamp_max")
 def _clip(call: Call, x: Signal, *ends: Any, **options: Any) -> Signal:
     call.require(
         not any(isinstance(end, Tensor | Signal) for end in (*ends, *options.values())), "its ends must be numbers"
@@ -113,7 +126,11 @@ def _negate(call: Call, x: Signal) -> Signal:
 
 
 @lowers(ARITHMETIC)
-def _arithmetic(call: Call, first: Any, second: Any) -> Signal:
+def _arithmetic(call: Call, first: Any, second: Any, *, alpha: float = 1) -> Signal:
+    if alpha != 1 and isinstance(second, Signal):
+        second = call.builder.then(second, affine(call.name, lambda y: y * alpha, alpha, 0.0))
+    elif alpha != 1:
+        second = second * alpha
     if isinstance(first, Signal) and isinstance(second, Signal):
         call.require(call.function in ("add", "sub"), f"{call.function} of two computed tensors is not supported")
         if call.function == "sub":
@@ -128,16 +145,17 @@ def _arithmetic(call: Call, first: Any, second: Any) -> Signal:
     call.require(
         by_channel, f"its constant of shape {tuple(constant.shape)} must be one number, or one for each channel"
     )
+    numbers = constant.flatten().clone()  # the model may yet change its own in place
     if call.function in ("div", "truediv"):
         call.require(x is first, "dividing by a computed tensor is not supported")
-    numbers = constant.flatten()
+        return call.builder.then(x, division(call.name, numbers))
     forms: dict[str, tuple[Tensor | float, Tensor | float]] = {
         "add": (1.0, numbers),
         "sub": (1.0, -numbers) if x is first else (-1.0, numbers),
         "mul": (numbers, 0.0),
     }
-    scale, shift = forms.get(call.function, (1 / numbers, 0.0))
-    operation = getattr(torch, call.function.removeprefix("true"))
+    scale, shift = forms[call.function]
+    operation = getattr(torch, call.function)
 
     def apply(y: Tensor) -> Tensor:  # not `call.apply`, whose constant may have the rank of a later reshape
         return operation(y, along(numbers, y, 1)) if x is first else operation(along(numbers, y, 1), y)
@@ -180,9 +198,15 @@ def _max_pool(
 
 @lowers("avg_pool1d avg_pool2d avg_pool3d")
 def _average_pool(
-    call: Call, x: Signal, kernel_size: Any, stride: Any = None, padding: Any = 0, ceil_mode: bool = False,
-    count_include_pad: bool = True, divisor_override: int | None = None,
-) -> Signal:  # fmt: skip
+    call: Call,
+    x: Signal,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Signal:
     window = _window(x, kernel_size, stride, padding)
     plain = _reaching(window, x, call.result) == window and (count_include_pad or not window.is_padded)
     call.require(plain and not divisor_override, "an average pool must divide every window by the kernel's size")
@@ -209,8 +233,8 @@ def _reduce(call: Call, x: Signal, dim: Any = (), keepdim: bool = False) -> Sign
 @lowers("linear")
 def _linear(call: Call, x: Signal, weight: Tensor, bias: Tensor | None = None) -> Signal:
     call.require(len(x.shape) == 1, f"a dense layer freezes only on flat rows, not on the shape {x.shape}")
-    sums = call.builder.product(
-        x, Dense(name=call.name, **weight_fields(call.name, weight)), functional.linear(x.example, weight)
+    sums = product(
+        call.builder, x, Dense(name=call.name, **weight_fields(call.name, weight)), functional.linear(x.example, weight)
     )
     return replace(
         shifted(call.builder, call.name, sums, bias), example=call.result
@@ -219,15 +243,21 @@ def _linear(call: Call, x: Signal, weight: Tensor, bias: Tensor | None = None) -
 
 @lowers("conv1d conv2d conv3d")
 def _convolution(
-    call: Call, x: Signal, weight: Tensor, bias: Tensor | None = None, stride: Any = 1, padding: Any = 0,
-    dilation: Any = 1, groups: int = 1,
-) -> Signal:  # fmt: skip
+    call: Call,
+    x: Signal,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Signal:
     sums = getattr(functional, call.function)(x.example, weight, None, stride, padding, dilation, groups)
     if isinstance(padding, str):
         padding = np.multiply(dilation, np.subtract(weight.shape[2:], 1)) // 2 if padding == "same" else 0
     window = _reaching(_window(x, weight.shape[2:], stride, padding, dilation), x, sums)
     node = Conv(name=call.name, window=window, groups=groups, **weight_fields(call.name, weight))
-    return replace(shifted(call.builder, call.name, call.builder.product(x, node, sums), bias), example=call.result)
+    return replace(shifted(call.builder, call.name, product(call.builder, x, node, sums), bias), example=call.result)
 
 
 def weight_fields(name: str, weight: Any, levels: tuple[float, ...] = ()) -> dict[str, Any]:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from qnets.graph import Activation, Affine, Node
+from qnets.quantizers.base import along
 
 Function = Callable[[Tensor], Tensor]
+TIES = "ties"  # a kind of stage that only undoes rounding, and so is left out where no quantizer follows
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -24,7 +26,7 @@ class FreezeError(ValueError):
         return f"cannot freeze {f'layer {layer!r}' if layer else 'the model'}: {reason}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stage:
     """One such operation.
 
@@ -51,6 +53,10 @@ class Stage:
         """Whether it treats all elements alike, whatever their shape."""
         return not self.by_channel and all(torch.as_tensor(values).numel() == 1 for values in self.parameters)
 
+    @property
+    def is_linear(self) -> bool:
+        return self.kind in ("affine", "divide")
+
     def node(self, source: int, channels: int) -> Node:
         if not self.kind:
             raise FreezeError(self.name, "this activation freezes only when a quantizer follows it")
@@ -63,6 +69,18 @@ class Stage:
 
 def affine(name: str, apply: Function, scale: Tensor | float, shift: Tensor | float) -> Stage:
     return Stage(name, apply, "affine", (scale, shift))
+
+
+def division(name: str, divisor: Tensor | float) -> Stage:
+    """By one number or one for each channel. Only a power of two has a reciprocal that gives the same quotients."""
+    divisors = torch.as_tensor(divisor, dtype=torch.float32).flatten()
+
+    def apply(x: Tensor) -> Tensor:
+        return x / along(divisors, x, 1)
+
+    if (divisors.frexp()[0].abs() == 0.5).all():
+        return affine(name, apply, 1 / divisors, 0.0)
+    return Stage(name, apply, "divide", (divisors,))
 
 
 def chained(stages: tuple[Stage, ...]) -> Function:

@@ -1,31 +1,25 @@
 """Following a custom `forward` with torch.fx."""
 
+import operator
 from collections.abc import Callable
+from functools import partialmethod
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from qnets.freezing.builder import Builder, Signal
+from qnets.freezing.builder import Builder
+from qnets.freezing.checking import ROWS
+from qnets.freezing.mutation import Trial, current, map_signals
 from qnets.freezing.operations import ARITHMETIC, LOWERINGS, Call
-from qnets.freezing.stages import FreezeError
+from qnets.freezing.signals import Signal
+from qnets.freezing.stages import TIES, FreezeError
 
-ROWS = 3  # of the example, on which each node is checked
+AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
 
 
 def child_name(parent: str, name: str) -> str:
     return f"{parent}.{name}" if parent else name
-
-
-def examples_of(arguments: Any) -> Any:
-    """Copies, since some operations work in place."""
-    return fx.node.map_aggregate(arguments, lambda item: item.example.clone() if isinstance(item, Signal) else item)
-
-
-def signals_in(arguments: Any) -> list[Signal]:
-    found: list[Any] = []
-    fx.node.map_aggregate(arguments, found.append)
-    return [item for item in found if isinstance(item, Signal)]
 
 
 class _Proxy(fx.Proxy):
@@ -33,6 +27,13 @@ class _Proxy(fx.Proxy):
         if self.node.target in ("size", getattr):
             raise TypeError("it asks for the length of a shape")
         return ROWS  # for x.view(len(x), -1); any other use shows in the check of the module's output
+
+    def _augmented(self, operation: Callable[..., Any], other: Any) -> fx.Proxy:
+        """torch.fx would take `x += y` for `x = x + y`, which leaves other names for x as they were."""
+        return self.tracer.create_proxy("call_function", operation, (self, other), {})
+
+    __iadd__, __isub__ = partialmethod(_augmented, operator.iadd), partialmethod(_augmented, operator.isub)
+    __imul__, __itruediv__ = partialmethod(_augmented, operator.imul), partialmethod(_augmented, operator.itruediv)
 
 
 class _Tracer(fx.Tracer):
@@ -62,21 +63,28 @@ class Interpreter(fx.Interpreter):
             node: options[node.name] for node in self.graph.nodes if node.op == "placeholder" and node.name in options
         }
         result = self.run(*arguments, initial_env=by_name, enable_io_processing=False)
+        result = current(result) if isinstance(result, Signal) else result
         if isinstance(result, Signal) and self.does_arithmetic:
             # The batch's size has been taken for a constant, so make sure that it did not enter the numbers.
-            twice: Any = fx.node.map_aggregate(
-                (arguments, options), lambda x: torch.cat([x.example] * 2) if isinstance(x, Signal) else x
-            )
+            twice = map_signals(lambda x: torch.cat([x.example] * 2), (arguments, options))
             again = self.module(*twice[0], **twice[1])[:ROWS]
-            if not torch.isclose(again, result.example, 1e-3, 1e-4, equal_nan=True).flatten(1).all(1).any():
+            # Of the two random rows, rounding may tip a quantizer in one.
+            if not torch.isclose(again, result.example, 1e-3, 1e-4, equal_nan=True).flatten(1).all(1)[-2:].any():
                 raise FreezeError(self.layer, "its output depends on the size of the batch")
         return result
 
     def run_node(self, node: fx.Node) -> Any:
         """A tensor with several readers becomes a value at once, so that what is waiting is not computed for each."""
         result = super().run_node(node)
+        if not isinstance(result, Signal):
+            return result
+        if node.op == "call_method" and str(node.target).endswith("_"):
+            self.env[node.all_input_nodes[0]] = result  # whose very shape `unsqueeze_` changes
         readers = [user for user in node.users if user.target not in ("size", "dim", getattr)]
-        return self.builder.settled(result, self.layer) if isinstance(result, Signal) and len(readers) > 1 else result
+        # Floats would lose the ties' stage, which only thresholds can keep, and hide that the input is pixels.
+        is_lossy = result.value == 0 or any(stage.kind == TIES for stage in result.stages)
+        keeps_waiting = is_lossy and not any(stage.levels for stage in result.stages)
+        return result if len(readers) < 2 or keeps_waiting else self.builder.settled(result, self.layer)
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         return self.lower_module(self.fetch_attr(target), child_name(self.layer, target), *args, **kwargs)
@@ -88,19 +96,17 @@ class Interpreter(fx.Interpreter):
         return self._call(target.__name__, target, args, kwargs)
 
     def _call(self, function: str, target: Any, args: Any, kwargs: Any) -> Any:
-        result = target(*examples_of(args), **examples_of(kwargs))
-        if (
-            not signals_in((args, kwargs))
-            or function in ("size", "dim")
-            or (function == "getattr" and not torch.is_tensor(result))
-        ):
+        trial = Trial(self.layer, target, args, kwargs)
+        result, args = trial.result, trial.arguments
+        if trial.is_constant or function in ("size", "dim") or (function == "getattr" and not torch.is_tensor(result)):
             return result
-        function = function.strip("_")
+        function = AUGMENTED.get(function, function.strip("_"))
         if function not in LOWERINGS or not isinstance(result, Tensor):
             raise FreezeError(self.layer, f"{type(self.module).__name__} uses {function}, which has no frozen form")
         self.does_arithmetic |= function in ARITHMETIC.split() and any(isinstance(n, int | float) for n in args)
-        call = Call(self.builder, self.layer, function, result, lambda x: target(x, *args[1:], **kwargs))
+        options = {name: value for name, value in trial.options.items() if name != "out"}
+        call = Call(self.builder, self.layer, function, result, lambda x: target(x, *args[1:], **options))
         try:
-            return LOWERINGS[function](call, *args, **kwargs)
+            return trial.finish(LOWERINGS[function](call, *args, **options))
         except TypeError as error:
             raise FreezeError(self.layer, f"{function} has arguments that are not supported ({error})") from error

@@ -99,6 +99,11 @@ class Node:
     name: str = ""
     inputs: tuple[int, ...] = ()
 
+    @property
+    def operation(self) -> str:
+        """Such as "Dense" or "Pool max"."""
+        return f"{type(self).__name__} {getattr(self, 'kind', '')}".strip()
+
     def output(self, x: Value, /) -> Value:
         raise NotImplementedError
 
@@ -131,7 +136,10 @@ class Product(Node):
         largest, pad = _bound_of(self.levels or 0.5), _bound_of(pad_value)
         if largest is None or pad is None or x.bound is None:
             return Value((len(self.weight), *size))
-        return Value((len(self.weight), *size), bound=self.weight[0].size * largest * max(x.bound, pad))
+        gain, reach = self.weight[0].size * largest, max(x.bound, pad)
+        if gain * reach > EXACT:  # only then is it worth a look at the weights
+            gain = int(np.abs(self.weight_values).reshape(len(self.weight), -1).sum(1, np.float64).max())
+        return Value((len(self.weight), *size), bound=gain * reach)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -203,12 +211,17 @@ class Affine(Node):
         )
 
 
-ACTIVATIONS = {"clip": 2, "prelu": 1, "tanh": 0, "sigmoid": 0, "silu": 0, "gelu": 0, "softmax": 0, "log_softmax": 0}
+SMOOTH = ("tanh", "sigmoid", "silu", "gelu", "softmax", "log_softmax")
+ACTIVATIONS = {"clip": 2, "prelu": 1, "divide": 1} | dict.fromkeys(SMOOTH, 0)  # with their numbers of parameters
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Activation(Node):
-    """A float function from `ACTIVATIONS`. `parameters` (count, channels) are a clip's ends or a PReLU's slopes."""
+    """A float function from `ACTIVATIONS`.
+
+    `parameters` (count, channels) are a clip's ends, a PReLU's slopes, or divisors. A division is correctly rounded,
+    which an `Affine` by the reciprocal is not.
+    """
 
     kind: str
     parameters: np.ndarray
@@ -216,6 +229,7 @@ class Activation(Node):
     def output(self, x: Value) -> Value:
         require(self.kind in ACTIVATIONS, f"there is no activation {self.kind!r}")
         _check_floats(self.parameters, (ACTIVATIONS[self.kind], x.channels), "parameters")
+        require(self.kind != "divide" or self.parameters.all(), "it divides by zero")
         return Value(x.shape)
 
 

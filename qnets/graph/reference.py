@@ -39,18 +39,17 @@ def _apply(node: Node, x: np.ndarray, *others: np.ndarray) -> np.ndarray:
             return x * _along(node.scale, x) + _along(node.shift, x)
         case Activation():
             return _activate(node.kind, x, *(_along(row, x) for row in node.parameters))
-        case Pool():
-            taps = tuple(range(2 - x.ndim, 0))
-            return (
-                _windows(x, node.window, -np.inf).max(taps)
-                if node.kind == "max"
-                else _windows(x, node.window, 0).mean(taps)
-            )
+        case Pool(kind="max"):
+            return _windows(x, node.window, -np.inf).max(tuple(range(2 - x.ndim, 0)))
+        case Pool(kind="mean"):
+            return _windows(x, node.window, 0).mean(tuple(range(2 - x.ndim, 0)))
         case Reshape():
             return x.reshape(len(x), *node.shape)
-        case Join():
-            return x + others[0] if node.kind == "add" else np.concatenate([x, *others], 1)
-    raise TypeError(f"there is no node {type(node).__name__}")
+        case Join(kind="add"):
+            return x + others[0]
+        case Join(kind="concat"):
+            return np.concatenate([x, *others], 1)
+    raise ValueError(f"the reference does not know {node.operation}")
 
 
 def _along(values: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -71,6 +70,8 @@ def _activate(kind: str, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
             return np.clip(x, parameters[0], parameters[1])
         case "prelu":
             return np.where(x > 0, x, parameters[0] * x)
+        case "divide":
+            return x / parameters[0]
         case "tanh":
             return np.tanh(x)
         case "sigmoid":
@@ -81,4 +82,6 @@ def _activate(kind: str, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
             return x * np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
         case "softmax":
             return np.exp(_activate("log_softmax", x))
-    return x - np.logaddexp.reduce(x, 1, keepdims=True)
+        case "log_softmax":
+            return x - np.logaddexp.reduce(x, 1, keepdims=True)
+    raise ValueError(f"the reference does not know the activation {kind}")

@@ -8,10 +8,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-# Of k-bit levels, 8-bit pixels and decimal steps. Where several fit a row, they give the same sums.
-DENOMINATORS = (255, 127, 100, 63, 31, 1)
+from qnets.ops.choice import backend_for
+
+# Of k-bit levels, 8-bit pixels, decimal steps and small fractions. Where several fit a row, they give the same sums.
+DENOMINATORS = (1, 31, 63, 100, 127, 240, 255)
 ROUNDING = 2**-22  # the share by which a number that is right on paper may be off in float32
-USUAL_SIZE = 4.0  # normalized pixels are smaller than this
+USUAL_SIZE = 8.0  # levels and normalized pixels are smaller than this
+LEAST_FOR_KERNELS = 2**13  # inputs and weights, below which loading Numba does not pay
 
 
 def exact_sums(multiply: Callable[[Tensor], Tensor], x: Tensor, weight: Tensor) -> Tensor:
@@ -20,21 +23,35 @@ def exact_sums(multiply: Callable[[Tensor], Tensor], x: Tensor, weight: Tensor) 
     A row of whole numbers over a denominator n gives round(multiply(n·x)) / n. In any other row, such as one of
     normalized pixels, a sum that is within its inputs' rounding of zero is zero.
     """
-    denominator = denominators(x.detach())
+    noise = noise_of(x.detach())
+    may_look = x.is_cpu and backend_for(x, weight) and not torch.compiler.is_compiling()
+    if may_look and len(x) and x.numel() + weight.numel() >= LEAST_FOR_KERNELS:
+        from qnets.backends.cpu import exact_sums as cpu
+
+        return cpu.exact_sums(multiply, x, noise, DENOMINATORS, lambda: gains(weight))
+    denominator = denominators(x.detach(), noise)
     is_whole, denominator = denominator > 0, denominator.clamp(min=1)
-    sums = _rounded(multiply(_rounded(x.clone().mul_(denominator), is_whole)), is_whole) / denominator
-    size = _largest(x.detach().abs()).clamp(max=USUAL_SIZE)
-    noise = ROUNDING * size * weight.detach().abs().flatten(1).sum(1).view(-1, *[1] * (x.ndim - 2))
-    return sums - sums.detach().where(~is_whole & (sums.abs() <= noise), 0)
+    sums = multiply(_rounded(x.clone().mul_(denominator), is_whole))
+    is_zero = sums.detach().abs() <= noise.masked_fill(is_whole, 0) * gains(weight)
+    return _rounded(sums - sums.detach().where(is_zero, 0), is_whole) / denominator
 
 
-def denominators(x: Tensor) -> Tensor:
-    """For each row, (N, 1, ...), one of `DENOMINATORS` that makes all of it whole, or 0."""
-    found = torch.zeros_like(_largest(x))
-    for denominator in DENOMINATORS:
+def noise_of(x: Tensor) -> Tensor:
+    """For each row, (N, 1, ...), how far rounding may have moved its numbers."""
+    return ROUNDING * _largest(x.abs()).clamp(max=USUAL_SIZE)
+
+
+def gains(weight: Tensor) -> Tensor:
+    """Σ|w| for each output, (out, 1, ...): how far its sum may move if each input moves by 1."""
+    return weight.detach().abs().sum(tuple(range(1, weight.ndim)), keepdim=True).squeeze(1)
+
+
+def denominators(x: Tensor, noise: Tensor) -> Tensor:
+    """For each row, (N, 1, ...), the first of `DENOMINATORS` that makes all of it whole, or 0."""
+    found = torch.zeros_like(noise)
+    for denominator in reversed(DENOMINATORS):
         codes = x * denominator
-        fits = _largest((codes - codes.round()).abs() - ROUNDING * codes.abs()) <= 0
-        found = found.masked_fill(fits, denominator)
+        found = found.masked_fill(_largest(codes.sub_(codes.round()).abs_()) <= noise * denominator, denominator)
     return found
 
 

@@ -25,8 +25,8 @@ def plain_product(x: Tensor, weight: Tensor, geometry: Geometry, exact: bool) ->
         if not window.kernel:
             return functional.linear(x, weight)
         groups = int(x.shape[1]) // int(weight.shape[1])
-        return _CONVOLUTIONS[len(padding)](x, weight, None, window.stride, padding, window.dilation, groups)
+        sums = _CONVOLUTIONS[len(padding)](x, weight, None, window.stride, padding, window.dilation, groups)
+        return _MAX_POOLS[len(pool)](sums, pool) if pool else sums  # which leaves fewer sums to make exact
 
     is_float32 = x.dtype == torch.float32 and not (x.is_meta or torch.is_autocast_enabled(x.device.type))
-    sums = exact_sums(multiply, x, weight) if exact and is_float32 else multiply(x)
-    return _MAX_POOLS[len(pool)](sums, pool) if pool else sums
+    return exact_sums(multiply, x, weight) if exact and is_float32 else multiply(x)

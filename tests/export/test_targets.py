@@ -3,53 +3,23 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
+from consumers import STRICT, run_c, run_onnx, run_qonnx
 from random_networks import float_network, random_network
 from torch import nn
 
 import qnets
 from qnets.export import ExportError, to_c, to_onnx, to_qonnx
-from qnets.graph import reference
+from qnets.graph import Activation, Graph, Node, reference
+from qnets.graph.nodes import ACTIVATIONS
 
-STRICT = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-pedantic"]
 HERE = Path(__file__).parent
-
-
-def run_onnx(packed, x, folder):
-    to_onnx(packed, folder / "net.onnx")
-    onnx.checker.check_model(folder / "net.onnx", full_check=True)
-    return onnxruntime.InferenceSession(folder / "net.onnx").run(None, {"input": x})[0]
-
-
-def run_qonnx(packed, x, folder):
-    from qonnx.core.modelwrapper import ModelWrapper
-    from qonnx.core.onnx_exec import execute_onnx
-    from qonnx.transformation.infer_shapes import InferShapes
-
-    to_qonnx(packed, folder / "net.onnx", batch_size=len(x))
-    model = ModelWrapper(str(folder / "net.onnx")).transform(InferShapes())
-    return execute_onnx(model, {"input": x.astype(np.float32)})["output"]
-
-
-def run_c(packed, x, folder):
-    if not shutil.which("gcc"):
-        pytest.skip("needs gcc")
-    to_c(packed, folder / "net.c")
-    checks = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    subprocess.run(
-        ["gcc", *STRICT, *checks, "-I.", HERE / "host.c", "net.c", "-lm", "-o", "net"], cwd=folder, check=True
-    )
-    printed = subprocess.run([folder / "net"], input=x.tobytes(), stdout=subprocess.PIPE, check=True).stdout
-    rows = np.frombuffer(printed, np.float32).reshape(len(x), -1)
-    labels, outputs = rows[:, 0].astype(int), rows[:, 1:]
-    assert np.array_equal(outputs[np.arange(len(x)), labels], outputs.max(1))
-    return outputs.reshape(len(x), *packed.graph.values[-1].shape)
 
 
 def check(run, packed, x, folder):
@@ -92,6 +62,35 @@ def test_k_bit_and_learned_features(run, tmp_path):
         qnets.QuantDense(32, 4, weight_quantizer=qnets.DoReFaWeights(8), output_quantizer=None),
     )
     check(run, qnets.freeze(model, x), x.numpy(), tmp_path)
+
+
+@pytest.mark.parametrize("scale", [2.0, -0.5, 0.0])
+@pytest.mark.parametrize(("first", "last"), [(qnets.DoReFa(2), nn.Identity()), (nn.Identity(), nn.Sigmoid())])
+def test_one_output_means_two_classes_in_c(first, scale, last, tmp_path):
+    """`run_c` compares each label with its output."""
+    layer, x = qnets.QuantDense(6, 1, weight_quantizer=qnets.Sign(), output_quantizer=None), torch.rand(200, 6)
+    layer.weight.data[0], layer.norm.weight.data[0] = torch.tensor([1, -1] * 3), scale
+    found = check(run_c, qnets.freeze(nn.Sequential(first, layer, last), x), x.numpy(), tmp_path)
+    assert not scale or 50 < (found > last(torch.zeros(())).item()).sum() < 150
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Novel(Node):
+    def output(self, x):
+        return x
+
+
+@pytest.mark.parametrize("kind", ["node", "activation"])
+def test_what_is_not_known_fails_everywhere(kind, monkeypatch, tmp_path):
+    monkeypatch.setitem(ACTIVATIONS, "novel", 0)
+    activation = Activation(name="odd", inputs=(0,), kind="novel", parameters=np.zeros((0, 3), np.float32))
+    packed = qnets.PackedModel(Graph((3,), (Novel(name="odd", inputs=(0,)) if kind == "node" else activation,)))
+    for export in to_onnx, to_qonnx, to_c, qnets.export.to_rules:
+        with pytest.raises(ExportError, match="layer 'odd'"):
+            export(packed, tmp_path / "net")
+    for run in packed, lambda x: reference.run(packed.graph, x):
+        with pytest.raises((ValueError, KeyError), match=r"(?i)novel"):
+            run(np.ones((1, 3), np.float32))
 
 
 def test_missing_values_reach_onnx_and_c_and_are_refused_by_qonnx(tmp_path):

@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 
 import qnets
 from qnets import FreezeError, QuantConv, QuantDense, Quantizer, Sign, freeze
-from qnets.graph import Affine, Conv, reference
+from qnets.graph import Conv, reference
 
 BINARY = {"input_quantizer": Sign(), "weight_quantizer": Sign(), "init": nn.init.ones_}
 SUMS = BINARY | {"batchnorm": False, "output_quantizer": None}
@@ -90,7 +90,7 @@ def test_raw_pixels_keep_sums_whole_where_the_padding_allows(padding, mean, whol
     packed = freeze(model, pixels)
     torch.testing.assert_close(packed(pixels), model(pixels / 255), rtol=1e-4, atol=1e-4)
     assert torch.equal(packed(pixels / 255), packed(pixels))
-    assert isinstance(packed.graph.nodes[0], Conv if whole else Affine)
+    assert isinstance(packed.graph.nodes[0], Conv) == whole
     with pytest.raises(ValueError, match="8-bit pixels"):
         packed(pixels.float())
 

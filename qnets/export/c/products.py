@@ -101,13 +101,11 @@ def _on_numbers(
             tables = lines(
                 tables, array("lanes", 1 << np.arange(32, dtype=np.uint32)), array("weights", planes[0].view("<u4"))
             )
+            word = f"const uint32_t bits = weights[(t * {x.channels} + i) * {outputs // 32} + w];"
+            lanes = loop("c", 32, f"y[i / {inputs} * {outputs} + w * 32 + c] += bits & lanes[c] ? high : low;")
             add = lines(
-                f"const {kind} low = v * levels[0], high = v * levels[1];",
-                loop(
-                    "w", outputs // 32, f"const uint32_t bits = weights[(t * {x.channels} + i) * {outputs // 32} + w];",
-                    loop("c", 32, f"y[i / {inputs} * {outputs} + w * 32 + c] += bits & lanes[c] ? high : low;"),
-                ),
-            )  # fmt: skip
+                f"const {kind} low = v * levels[0], high = v * levels[1];", loop("w", outputs // 32, word, lanes)
+            )
         else:
             tables = lines(tables, *(array(f"plane{index}", plane) for index, plane in enumerate(planes)))
             code = " | ".join(f"BIT(plane{index}, k) << {index}" for index in range(len(planes)))

@@ -1,5 +1,6 @@
 """The header, and the functions that users call."""
 
+import bisect
 import math
 import re
 from pathlib import Path
@@ -9,10 +10,11 @@ import numpy as np
 from qnets.engine import PackedModel
 from qnets.export.c.memory import Memory
 from qnets.export.c.rows import Rows
-from qnets.export.c.text import array, block, identifier, lines, loop, string
-from qnets.export.common import graph_of
+from qnets.export.c.text import array, block, identifier, lines, loop, number, string
+from qnets.export.common import composed, graph_of, is_scaling
 from qnets.files import StrPath, replacing
-from qnets.graph import Activation, Affine, Graph
+from qnets.graph import Activation, Graph, reference
+from qnets.graph.nodes import SMOOTH
 
 HEADER = """\
 /* Written by qnets. The input is {shape}, channels first; the scratch needs no initial value. */
@@ -34,7 +36,7 @@ typedef struct {{
 extern "C" {{
 #endif
 
-/* The index of the largest output. */
+/* The index of the largest output. A single output stands for two classes, and gives 0 or 1. */
 int32_t {name}_classify({parameters});
 
 /* All of the outputs. Compile with -D{NAME}_CLASSIFY_ONLY to leave this out. */
@@ -102,9 +104,8 @@ def _program(graph: Graph, name: str, header_name: str) -> tuple[str, str]:
     rows = Rows(graph, memory, parameters)
     steps = [rows.stored(number) for number in range(1, scored + 1) if memory.is_stored[number]]
     functions = [*rows.functions, block(f"static void hidden({parameters})", *steps)]
-    functions.append(
-        block(f"int32_t {name}_classify({parameters})", "hidden(input, s);", _largest(graph, memory, scored))
-    )
+    label = _side if graph.values[last].size == 1 else _largest
+    functions.append(block(f"int32_t {name}_classify({parameters})", "hidden(input, s);", label(graph, memory, scored)))
 
     rows.functions = []
     scaling, result = rows.stored(last) if scored < last else "", graph.values[last]
@@ -117,7 +118,7 @@ def _program(graph: Graph, name: str, header_name: str) -> tuple[str, str]:
     functions.append(lines(f"#ifndef {name.upper()}_CLASSIFY_ONLY", *rows.functions, run, "#endif"))
     code, sizes = memory.resolved("\n\n".join(functions))
 
-    smooth = any(isinstance(node, Activation) and node.kind not in ("clip", "prelu") for node in graph.nodes)
+    smooth = any(isinstance(node, Activation) and node.kind in SMOOTH for node in graph.nodes)
     includes = lines(f'#include "{header_name}"', "#include <math.h>" if smooth else "", "#include <string.h>")
     names = f"const char *const {name}_classes[{len(graph.classes)}]"
     classes = f"{names} = {{{', '.join(map(string, graph.classes))}}};" if graph.classes else ""
@@ -125,33 +126,52 @@ def _program(graph: Graph, name: str, header_name: str) -> tuple[str, str]:
         part for part in (includes, PRELUDE, BIT_HELPERS if "popcount(" in code else "", classes, code) if part
     )
     header = HEADER.format(
-        name=name, NAME=name.upper(), shape=" x ".join(map(str, graph.input_shape)), inputs=graph.values[0].size,
-        outputs=result.size, input_type="uint8_t" if graph.pixels else "float", parameters=parameters,
+        name=name,
+        NAME=name.upper(),
+        shape=" x ".join(map(str, graph.input_shape)),
+        inputs=graph.values[0].size,
+        outputs=result.size,
+        input_type="uint8_t" if graph.pixels else "float",
+        parameters=parameters,
         scratch=sum(count * (1 if kind == "uint8_t" else 4) for kind, count in sizes.items()),
         pools="\n".join(f"    {kind} {kind}_pool[{count}];" for kind, count in sizes.items()),
         classes=f"\nextern {names};\n" if graph.classes else "",
-    )  # fmt: skip
+    )
     return source + "\n", header
 
 
 def _before_scaling(graph: Graph) -> int:
-    """The whole-number value that closing affine nodes turn into the outputs, or else the outputs' own."""
+    """The whole-number value that closing scales and shifts turn into the outputs, or else the outputs' own."""
     number = len(graph.nodes)
-    while number > 1 and isinstance(node := graph.nodes[number - 1], Affine) and node.inputs == (number - 1,):
+    while number > 1 and is_scaling(node := graph.nodes[number - 1]) and node.inputs == (number - 1,):
         number -= 1
     return number if graph.values[number].bound is not None else len(graph.nodes)
 
 
+def _side(graph: Graph, memory: Memory, scored: int) -> str:
+    """Returns whether the one output is above its boundary. A whole score is compared with the one where that turns."""
+    score, bound = memory.element(scored, "0", "0"), graph.values[scored].bound
+    if bound is None:
+        return f"return {score} > {number(graph.decision_boundary, whole=False)};"
+
+    def is_above(whole: int) -> bool:
+        y = np.full((1, 1), whole, np.float32)
+        for node in graph.nodes[scored:]:
+            y = reference.apply(node, y)
+        return bool(y.item() > graph.decision_boundary)
+
+    at_first = is_above(-bound)
+    turn = bisect.bisect(range(-bound, bound + 1), False, key=lambda whole: is_above(whole) != at_first) - bound
+    return f"return {score} {'<' if at_first else '>='} {turn};"
+
+
 def _largest(graph: Graph, memory: Memory, scored: int) -> str:
-    """Returns the index of the largest output. Closing affine nodes are applied in 64-bit fixed point."""
+    """Returns the index of the largest output. Closing scales and shifts are applied in 64-bit fixed point."""
     value = graph.values[scored]
     channel = f"k / {value.positions}"
     score, kind, tables = memory.element(scored, channel, f"k % {value.positions}"), "float", ""
     if value.bound is not None:
-        scale, shift = np.ones(value.channels), np.zeros(value.channels)
-        for node in graph.nodes[scored:]:
-            assert isinstance(node, Affine)
-            scale, shift = scale * node.scale, shift * node.scale + node.shift
+        scale, shift = composed(graph.nodes[scored:], value.channels)
         exponent = 61 - math.frexp((np.abs(scale) * max(1, value.bound) + np.abs(shift)).max())[1]
         tables = lines(
             *(

@@ -7,13 +7,14 @@ import numpy as np
 from qnets.export.c.memory import Memory, bit_planes, element_type, plane_bytes
 from qnets.export.c.products import over_window, product
 from qnets.export.c.text import array, block, comment, lines, loop, number
-from qnets.export.common import whole_thresholds
+from qnets.export.common import unknown, whole_thresholds
 from qnets.graph import Activation, Affine, Graph, Join, Node, Pool, Product, Reshape, Threshold, Value
 from qnets.levels import is_signs
 
 FORMULAS = {
     "clip": "x[c] < first[c] ? first[c] : x[c] > second[c] ? second[c] : x[c]",
     "prelu": "x[c] > 0 ? x[c] : x[c] * first[c]",
+    "divide": "x[c] / first[c]",
     "tanh": "tanh(x[c])",
     "sigmoid": "1 / (1 + exp(-x[c]))",
     "silu": "x[c] / (1 + exp(-x[c]))",
@@ -91,7 +92,7 @@ class Rows:
                 )
                 formula = f"{'' if whole else '(double)'}x[c] * scale[c] + shift[c]"  # a double, so as to round once
                 return lines(array("scale", scale), array("shift", shift), self._read(source), each(formula))
-            case Activation():
+            case Activation() if node.kind in FORMULAS:
                 tables = (array(name, row) for name, row in zip(("first", "second"), node.parameters, strict=False))
                 totals = lines(
                     "double peak = x[0], total = 0;",
@@ -101,7 +102,7 @@ class Rows:
                 return lines(
                     *tables, self._read(source), totals if "softmax" in node.kind else "", each(FORMULAS[node.kind])
                 )
-            case Pool():
+            case Pool(kind="max" | "mean"):
                 is_max = node.kind == "max"
                 start = number(-(2**30) if whole else -np.inf, whole) if is_max else "0"
                 taps = over_window(
@@ -118,6 +119,11 @@ class Rows:
                 return each(self.memory.element(source, f"{flat} / {x.positions}", f"{flat} % {x.positions}"))
             case Join(kind="add"):
                 return lines(self._read(source), self._read(node.inputs[1], "other"), each("x[c] + other[c]"))
+            case Join(kind="concat"):
+                return self._concatenation(node)
+        raise unknown(node, "C")
+
+    def _concatenation(self, node: Join) -> str:
         parts, start_channel = [], 0
         for index, part in enumerate(node.inputs):
             channels = self.graph.values[part].channels
@@ -130,12 +136,10 @@ def _threshold(node: Threshold, x: Value, y: Value) -> str:
     thresholds = node.thresholds
     if x.bound is not None:
         thresholds = whole_thresholds(node, x.bound).astype(np.int16 if x.bound < 2**15 - 1 else np.int32)
-    passed = " + ".join(
-        f"((x[c / {node.repeat}] >= thresholds[{k * y.channels} + c]) ^ falling[c])" for k in range(len(thresholds))
-    )
+    passes = f"passed += (x[c / {node.repeat}] >= thresholds[k * {y.channels} + c]) ^ falling[c];"
     return lines(
         array("thresholds", thresholds),
         array("falling", node.falling.astype(np.uint8)),
         array("levels", np.array(node.levels, np.float32 if y.bound is None else np.int32)),
-        loop("c", y.channels, f"y[c] = levels[{passed}];"),
+        loop("c", y.channels, "int32_t passed = 0;", loop("k", len(thresholds), passes), "y[c] = levels[passed];"),
     )

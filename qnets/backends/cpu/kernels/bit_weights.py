@@ -52,10 +52,8 @@ def bit_layout(
 
     fields = product_fields(Kind.MASKED_PRODUCT if masked else Kind.BIT_PRODUCT, window, tap_bytes, channels)
     plane_bytes = fields["steps"] * WEIGHT_STEP
-    fields |= {
-        "gain": gain, "padding": np.zeros(tap_bytes, np.uint8), "borders": (4 * lanes * borders).astype(np.int32),
-        "block_bytes": planes * plane_bytes, "weight_planes": 1 if masked else planes,
-    }  # fmt: skip
+    fields.update(gain=gain, padding=np.zeros(tap_bytes, np.uint8), borders=(4 * lanes * borders).astype(np.int32))
+    fields.update(block_bytes=planes * plane_bytes, weight_planes=1 if masked else planes)
     terms = inputs, input_planes, float(unit), float(levels[0]), float(pad_value), float(gain)
     blocks = -(-channels // BIT_BLOCK)
     return BitLayout(fields, (blocks, planes, plane_bytes), (len(first), lanes), padded[first], terms)

@@ -80,9 +80,17 @@ def _run_steps(counter: int, flag: int, steps: Array, images: int, x: int, out: 
 
 
 def _run(
-    progress: Array, scratch: Array, steps: Array, x: Array, out: Array, at_once: int, arena_bytes: int, shared: Array,
-    bell: Array, helping: bool,
-) -> None:  # fmt: skip
+    progress: Array,
+    scratch: Array,
+    steps: Array,
+    x: Array,
+    out: Array,
+    at_once: int,
+    arena_bytes: int,
+    shared: Array,
+    bell: Array,
+    helping: bool,
+) -> None:
     """Runs the steps from `x` to `out`, on `at_once` images at a time.
 
     Given a `shared` arena, all threads work on the same images, which must be no more than that.

@@ -19,9 +19,10 @@ from qnets.backends.cpu.kernels.vectors import (
     store_first,
     where_above,
     where_set,
-)  # fmt: skip
+)
 
-_AFFINE, _ADD, _PRELU, _CLIP = map(int, (Tail.AFFINE, Tail.ADD, Tail.PRELU, Tail.CLIP))  # Numba has no & for enums
+# Numba has no & for enums.
+_AFFINE, _ADD, _PRELU, _CLIP, _DIVIDE = map(int, (Tail.AFFINE, Tail.ADD, Tail.PRELU, Tail.CLIP, Tail.DIVIDE))
 
 
 @routine
@@ -38,6 +39,8 @@ def through_tail(x: Any, tail: int, numbers: int, c: int, other_row: int) -> Any
         low, high = load(numbers + 8 * LANES), load(numbers + 12 * LANES)
         x = where_above(low, x, low, x)
         x = where_above(x, high, high, x)
+    if tail & _DIVIDE:
+        x = x / load(numbers + 8 * LANES)
     return x
 
 

@@ -40,7 +40,8 @@ class Tail(IntEnum):
     ADD = 2
     PRELU = 4
     CLIP = 8
-    CHOICES = 16  # alone, in training: notes the choices of the pool
+    DIVIDE = 16
+    CHOICES = 32  # alone, in training: notes the choices of the pool
 
 
 _INTEGERS = {
@@ -70,7 +71,7 @@ _INTEGERS = {
     "thresholds": "address of float32 [plane][channel]",
     "falling": "address of the bits that invert a channel's comparisons",
     "tail": "Tail flags",
-    "numbers": "address of the tail's float32 [16 channels][scale, shift, slope or lower end, upper end][16]",
+    "numbers": "address of the tail's float32 [16 channels][scale, shift, an activation's two parameters][16]",
     "planes": "thresholds for each channel; 0 if a product writes floats",
 }
 STEP = np.dtype([*((name, np.int64) for name in _INTEGERS), ("gain", np.float32), ("divisor", np.float32)])
