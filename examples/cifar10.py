@@ -14,6 +14,7 @@ from qnets.training.devices import choose_device
 
 NETWORKS = {  # builder, batch size
     "small": (models.small_cifar, 256),
+    "wide": (functools.partial(models.resnet, widths=(128, 384, 384), depth=(2, 6, 4), pooled_stem=True), 512),
     "resnet": (models.resnet, 256),
     "binarynet": (models.binarynet, 50),
     "baseline-mlp": (models.baseline_mlp, 32),
@@ -25,10 +26,10 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.A
 parser.add_argument(
     "--network",
     choices=NETWORKS,
-    default="resnet" if device.type == "cuda" else "small",
+    default="wide" if device.type == "cuda" else "small",
     help="the last three keep their published recipes",
 )
-parser.add_argument("--epochs", type=int, default=30 if device.type == "cuda" else 3, help="passes over the data")
+parser.add_argument("--epochs", type=int, default=40 if device.type == "cuda" else 3, help="passes over the data")
 parser.add_argument("--data", type=Path, help="where CIFAR-10 is kept, or a folder of images sorted by class")
 parser.add_argument("--only", choices=["float", "binary"], help="train one of the two")
 parser.add_argument("--seed", type=int, default=0, help="for the weights and the order of batches")
@@ -57,14 +58,9 @@ else:
         "scheduler": lambda optimizer: LambdaLR(optimizer, lambda step: 1 / (1 + 0.0001 * step)),
         "schedule_by": "batch",
     }
-if args.network in ("small", "resnet"):
-    train, steps = train.augmented(flip=True, shift=3), args.epochs * len(train)
-    recipe |= {
-        "optimizer": functools.partial(optim.Muon.with_adam, weight_decay=min(1, 4400 / max(1, steps))),
-        "scheduler": functools.partial(optim.default_schedule, steps=steps, power=1),
-        "loss": optim.smoothed_cross_entropy,
-        "settle": True,
-    }
+if args.network in ("small", "wide", "resnet"):
+    train = train.augmented(flip=True, shift=3)
+    recipe = {"optimizer": optim.MuonRecipe(0.007, smoothing=0.1) if args.network == "wide" else optim.MuonRecipe()}
 
 for name, network in networks.items():
     few = train.sample(5 * batch_size)

@@ -1,6 +1,7 @@
 """Trains a float and a binary network on MNIST, plots both, and compares their accuracy, size and speed."""
 
 import argparse
+import os
 
 import torch
 from torch import nn
@@ -20,6 +21,8 @@ title = "MNIST"
 try:
     train, test = qnets.data.mnist_sample() if args.sample else qnets.data.mnist()
 except qnets.data.DataUnavailableError as error:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # one rank must not fall back alone
+        parser.exit(1, f"{error} Or pass --sample.\n")
     print(error)
     args.sample, (train, test) = True, qnets.data.mnist_sample()
 if args.sample:

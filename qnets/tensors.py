@@ -22,9 +22,9 @@ def as_tensor(values: Any) -> Tensor:
 def as_input(values: Any) -> Tensor:
     """The same for a model's input, where uint8 stands for pixels / 255."""
     tensor = as_tensor(values)
-    return divided(tensor.float(), 255) if tensor.dtype == torch.uint8 else tensor
+    return divided(tensor, 255) if tensor.dtype == torch.uint8 else tensor
 
 
 def divided(x: Tensor, number: float) -> Tensor:
     """x / number, rounded alike on every device. Given a Python number, CUDA would multiply by its reciprocal."""
-    return x / x.new_full((), number)
+    return x / x.new_full((), number, dtype=x.dtype if x.is_floating_point() else torch.float32)

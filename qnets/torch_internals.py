@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as _modules
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["BatchNorm", "Convolution", "TorchDispatchMode"]
@@ -16,6 +17,13 @@ __all__ = ["BatchNorm", "Convolution", "TorchDispatchMode"]
 LIBRARY_PATH = torch._C.__file__
 dispatch_modes = torch._C._len_torch_dispatch_stack
 cpu_has_bfloat16 = torch.cpu._is_avx512_bf16_supported
+GLOBAL_HOOK_TABLES = [
+    _modules._global_forward_pre_hooks,
+    _modules._global_forward_hooks,
+    _modules._global_backward_pre_hooks,
+    _modules._global_backward_hooks,
+]
+OPTIMIZER_HOOK_TABLES: list[dict[int, Any]] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 foreach_lerp_, foreach_mul_, foreach_sub_ = torch._foreach_lerp_, torch._foreach_mul_, torch._foreach_sub_
 
 
@@ -37,6 +45,10 @@ def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [*forward_hook_tables(module), module._backward_pre_hooks, module._backward_hooks]
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling it would run a hook, its own or one for all modules."""
     return bool(
@@ -44,15 +56,18 @@ def has_hooks(module: nn.Module) -> bool:
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
-        or _modules._global_forward_pre_hooks
-        or _modules._global_forward_hooks
-        or _modules._global_backward_pre_hooks
-        or _modules._global_backward_hooks
+        or any(GLOBAL_HOOK_TABLES)
     )
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def is_observed() -> bool:
+    """Whether something wants to see each operation or each saved tensor."""
+    saves = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return bool(saves or dispatch_modes() or torch.is_anomaly_enabled())
 
 
 def is_transforming() -> bool:

@@ -54,7 +54,6 @@ MISTAKES = {
     "non-finite inputs": lambda: qnets.predict(net(), X * torch.nan),
     "2.weight is not finite": lambda: qnets.accuracy(spoilt(), DATA),
     "logits shaped": lambda: qnets.predict(nn.Linear(8, 3), X[None]),
-    "two or more": lambda: qnets.predict(nn.Linear(8, 1), X),
     "a model and then data": lambda: qnets.predict(X, net()),
     "got Batches": lambda: qnets.summary(net(), DATA),
     "may or may not be pixels": lambda: Batches(X.byte(), Y),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qnets.checks import class_names, whole_number
 from qnets.data.augment import Augment
-from qnets.tensors import as_tensor
+from qnets.tensors import as_input, as_tensor
 
 
 class Batches:
@@ -47,23 +47,35 @@ class Batches:
         return math.ceil(self.rows / self.batch_size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return map(self.take, self.draw())
+
+    def draw(self) -> tuple[Tensor, ...]:
+        """Begins a pass. For each batch it gives (rows, 2): their indices, and numbers that are odd for a flip."""
         epoch, self.epoch = self.epoch, self.epoch + 1
-        order = (torch.randperm if self.shuffle else torch.arange)(self.rows).to(self.x.device)
-        for start in range(0, self.rows, self.batch_size):
-            rows = order[start : start + self.batch_size]
-            x = self.x.index_select(0, rows)
-            if self.augment:
-                x = self.augment(x, rows, epoch)
-            yield x.float().div_(255) if x.dtype == torch.uint8 else x, self.y.index_select(0, rows)
+        order = (torch.randperm if self.shuffle else torch.arange)(self.rows, device="cpu")
+        return torch.stack([order, order + epoch], 1).to(self.x.device).split(self.batch_size)[: len(self)]
+
+    def take(self, drawn: Tensor) -> tuple[Tensor, Tensor]:
+        """One of `draw`'s batches. It stays on the device, so it can be part of a replayed step."""
+        rows, turns = drawn.unbind(1)
+        x, y = self.x.index_select(0, rows), self.y.index_select(0, rows)
+        if self.augment:
+            x, y = self.augment(x, y, turns)
+        return as_input(x), y
 
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next pass, on which the alternating flips depend."""
         self.epoch = epoch
 
     def augmented(self, *, flip: bool = True, shift: int = 2) -> Self:
-        """The same images, mirrored left to right in every other pass and moved by up to `shift` pixels."""
+        """The same images, mirrored left to right in every other pass and moved by up to `shift` pixels.
+
+        Labels that are masks, (N, H, W) or (N, C, H, W), move with them.
+        """
         if self.x.ndim != 4 or not 0 <= shift < min(self.x.shape[2:]):
             raise ValueError(f"expected images (N, C, H, W) larger than {shift=}, got {tuple(self.x.shape)}")
+        if self.y.ndim > 2 and self.y.shape[-2:] != self.x.shape[2:]:
+            raise ValueError(f"labels {tuple(self.y.shape)} cannot move with images {tuple(self.x.shape)}, as masks do")
         return self._with(augment=Augment(flip, shift))
 
     def split(self, share: float = 0.2, *, seed: int = 0) -> tuple[Self, Self]:
@@ -71,7 +83,7 @@ class Batches:
         held = round(share * self.rows)
         if not 0 < held < self.rows:
             raise ValueError(f"a share of {share} of {self.rows} rows leaves one side empty")
-        order = torch.randperm(self.rows, generator=torch.Generator().manual_seed(seed))
+        order = fixed_order(self.rows, seed)
         return self._rows(order[held:]), self._rows(order[:held]).sample()
 
     def sample(self, rows: int | None = None) -> Self:
@@ -79,9 +91,7 @@ class Batches:
         plain = self._with(shuffle=False, augment=None)
         if rows is None:
             return plain
-        return plain._rows(
-            torch.randperm(self.rows, generator=torch.Generator().manual_seed(0))[: whole_number("rows", rows)]
-        )
+        return plain._rows(fixed_order(self.rows)[: whole_number("rows", rows)])
 
     def to(self, device: torch.device | str) -> Self:
         """The same data, held on a device."""
@@ -97,3 +107,8 @@ class Batches:
 
     def __repr__(self) -> str:
         return f"Batches({self.rows} rows of {tuple(self.x.shape[1:])}, batch_size={self.batch_size})"
+
+
+def fixed_order(rows: int, seed: int = 0) -> Tensor:
+    """A random order that depends on the seed alone."""
+    return torch.randperm(rows, generator=torch.Generator("cpu").manual_seed(seed), device="cpu")

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from qnets.precision import full_float32
+
 
 def device_of(model: Any) -> torch.device:
     """Where a model's tensors are. Packed models are on the CPU."""
@@ -36,22 +38,12 @@ def evaluating(model: Any) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         if torch.amp.is_autocast_available(kind):
             stack.enter_context(torch.autocast(kind, enabled=False))
-        if kind == "cuda":
-            _without_tf32(stack)
+        stack.enter_context(full_float32())
         for module, training in modes.items():
             stack.callback(setattr, module, "training", training)
         if modes:
             model.eval()
         yield
-
-
-def _without_tf32(stack: ExitStack) -> None:
-    """It reads torch's new flags and sets the old ones: any other mixture of the two makes later reads raise."""
-    backends: Any = torch.backends
-    for flags, precision in (backends.cudnn, backends.cudnn.conv), (backends.cuda.matmul, backends.cuda.matmul):
-        if precision.fp32_precision == "tf32":
-            stack.callback(setattr, flags, "allow_tf32", True)
-            flags.allow_tf32 = False
 
 
 def check_finite(model: nn.Module) -> None:

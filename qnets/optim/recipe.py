@@ -1,18 +1,16 @@
-"""The optimizer, schedule and loss that `train_model` uses when it is given no optimizer."""
+"""Recipes: an optimizer, a schedule and a loss that go together, for `train_model` to follow."""
 
 import math
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim import AdamW, Optimizer
 
 from qnets.layers.base import latent_weights
-from qnets.optim.adamw import AdamW
+from qnets.optim.muon import Muon
 
 RATE, CHANNEL_RATE = 1e-2, 2e-2
-LATENT_DECAY, FLOAT_DECAY = 15, 3  # rate × weight decay × steps
-WARM_UP = 0.05
+LATENT_DECAY, FLOAT_DECAY, MUON_DECAY = 15, 3, 22  # rate × weight decay × steps
 SMOOTHING = 0.05
 
 
@@ -35,18 +33,7 @@ def default_optimizer(model: nn.Module, steps: int) -> Optimizer:
     if not groups:
         raise ValueError("the model has no parameters to train")
     settings = [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()]
-    is_uniform = all(parameter.is_cpu and parameter.dtype == torch.float32 for parameter in model.parameters())
-    return AdamW(settings) if is_uniform else torch.optim.AdamW(settings, fused=True)
-
-
-def default_schedule(optimizer: Optimizer, steps: int, power: float = 2) -> LambdaLR:
-    """A short linear warm-up, then (the share of the remaining steps)^power, which is zero after `steps` batches."""
-    rising = max(1, round(WARM_UP * steps))
-
-    def factor(step: int) -> float:
-        return (step + 1) / rising if step < rising else (max(0, steps - step) / max(1, steps - rising)) ** power
-
-    return LambdaLR(optimizer, factor)
+    return AdamW(settings, fused=True)
 
 
 def smoothed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -54,11 +41,40 @@ def smoothed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits, labels, label_smoothing=SMOOTHING)
 
 
-def default_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """The same for a batch that the loop has checked, in a third of the operations, which a small network notices."""
-    if labels.ndim > 1:
-        return smoothed_cross_entropy(logits, labels)
-    (rows, classes), scores = logits.shape, logits.log_softmax(1)
-    spread = -SMOOTHING / classes / rows
-    weights = torch.full_like(scores, spread).scatter_(1, labels[:, None], spread - (1 - SMOOTHING) / rows)
-    return (scores * weights).sum()
+@dataclass(frozen=True)
+class DefaultRecipe:
+    """`default_optimizer`, with rates that fall as the square of the remaining steps."""
+
+    smoothing = SMOOTHING
+    power = 2
+
+    def optimizer(self, model: nn.Module, steps: int) -> Optimizer:
+        return default_optimizer(model, steps)
+
+
+@dataclass(frozen=True)
+class MuonRecipe:
+    """The recipe for residual networks, as `train_model(optimizer=MuonRecipe())`.
+
+    Convolutions get `Muon`, with rate × weight decay × steps = 22 and a decay of at most 1. Dense weights get Adam at
+    0.6 times the rate, and all else at twice it. The rates warm up and then fall linearly, and batchnorms settle.
+
+    Args:
+        rate: Muon's highest. The default suits batches of 256, and 0.007 those of 512.
+        smoothing: The share of each label's weight that is spread over all classes.
+    """
+
+    rate: float = 5e-3
+    smoothing: float = SMOOTHING
+    power = 1
+
+    def __post_init__(self) -> None:
+        if not (self.rate > 0 and 0 <= self.smoothing < 1):
+            raise ValueError(f"expected rate > 0 and smoothing in [0, 1), got {self.rate} and {self.smoothing}")
+
+    def optimizer(self, model: nn.Module, steps: int) -> Optimizer:
+        decay = min(1, MUON_DECAY / (self.rate * max(1, steps)))
+        return Muon.with_adam(model.parameters(), self.rate, decay, dense_lr=0.6 * self.rate)
+
+
+Recipe = DefaultRecipe | MuonRecipe

@@ -12,7 +12,9 @@ from qnets.data import Batches
 from qnets.layers import QuantLayer
 from qnets.layers.base import latent_weights
 from qnets.layers.inspection import check_module
-from qnets.optim import Bop, default_optimizer
+from qnets.optim import Bop, MuonRecipe
+from qnets.optim.recipe import Recipe
+from qnets.optim.schedule import TensorSchedule
 
 
 def check_arguments(
@@ -44,7 +46,9 @@ def check_arguments(
             )
 
 
-def check_functions(loss: Any, callback: Any) -> None:
+def check_options(loss: Any, callback: Any, compile: Any) -> None:
+    if compile not in (None, True, False):
+        raise TypeError(f"compile must be True, False or None, got {compile!r}")
     if isinstance(loss, type) or not callable(loss):
         raise TypeError(f"loss must be a function or a module instance, such as nn.CrossEntropyLoss(), got {loss!r}")
     if not (callback is None or callable(callback)):
@@ -53,10 +57,12 @@ def check_functions(loss: Any, callback: Any) -> None:
 
 def optimizer_and_scheduler(
     model: nn.Module, optimizer: Any, scheduler: Any, schedule_by: str | None, steps: int
-) -> tuple[Optimizer, LRScheduler | None]:
+) -> tuple[Optimizer, Any]:
     """Makes whichever was given as a function, and checks that they belong to each other and to the model."""
-    if optimizer is None:
-        optimizer = default_optimizer(model, steps)
+    if isinstance(recipe := optimizer, Recipe):
+        optimizer = recipe.optimizer(model, steps)
+        if scheduler is None:
+            return optimizer, TensorSchedule(optimizer, steps, recipe.power)
     optimizer = _made("optimizer", optimizer, Optimizer, model.parameters())
     held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     if held.isdisjoint(model.parameters()):
@@ -75,6 +81,8 @@ def optimizer_and_scheduler(
 
 
 def _made(name: str, given: Any, kind: type, argument: Any) -> Any:
+    if given is MuonRecipe:
+        raise TypeError("pass the recipe with its brackets, as optimizer=MuonRecipe()")
     made = given(argument) if callable(given) and not isinstance(given, kind) else given
     if not isinstance(made, kind):
         raise TypeError(f"{name} must be a torch {kind.__name__}, or a function that makes one, got {given!r}")

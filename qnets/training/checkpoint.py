@@ -1,141 +1,159 @@
-"""A run's state at the end of an epoch, as a file that `torch.load(weights_only=True)` opens."""
+"""A run's state at the end of an epoch, and taking it up again in the same run only."""
 
-import io
-import zipfile
+import copy
+import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from numbers import Real
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
-from qnets.files import StrPath, replacing
-from qnets.quantizers import Estimator, Quantizer
+from qnets.files import StrPath, check_writable
+from qnets.optim.schedule import TensorSchedule
+from qnets.training import checkpoint_file, identity
 from qnets.training.history import History
 from qnets.training.ranks import Ranks
 
-VERSION = 1
-# Settings that make two modules different though their tensors have the same shapes.
-SETTINGS = (
-    "threshold", "bits", "ratio", "kernel_size", "stride", "padding", "dilation", "groups", "pad_value", "weight_lims",
-    "p", "estimator", "function",
-)  # fmt: skip
 
-
-@dataclass
 class RunState:
     """All that the next epoch depends on. Random generators are not here: each epoch reseeds them from `seed`."""
 
-    model: nn.Module
-    optimizer: Optimizer
-    scheduler: LRScheduler | None
-    settings: dict[str, Any]  # others that a resumed run must share, by their description
-    seed: int
-    history: History
-    stopped: bool = False
+    def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: Any, seed: int) -> None:
+        self.model, self.optimizer, self.scheduler, self.seed = model, optimizer, scheduler, seed
+        self.history, self.stopped = History(), False
 
     def follow(self, callback: Callable[[History], Any], ranks: Ranks) -> None:
-        """Calls back on the first rank, and gives all ranks its answer and its changes to rates and estimators."""
+        """Calls back on the first rank, and gives all ranks its answer and its changes to rates and to fields."""
         # Only True stops the run, NumPy's or torch's too, and not a count that something like `write` returned.
         stopped = ranks.rank == 0 and callback(self.history) in (True,)
-        rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.stopped, rates, estimators = ranks.first((stopped, rates, list(map(_numbers, self._estimators()))))
-        self._set_estimators(estimators)
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+        groups = [] if isinstance(self.scheduler, TensorSchedule) else self.optimizer.param_groups
+        found = stopped, [group["lr"] for group in groups], identity.fields(self.model)
+        self.stopped, rates, fields = ranks.first(found)
+        identity.set_fields(self.model, fields)
+        for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate
 
-    def save(self, path: StrPath) -> None:
+
+class Checkpoint:
+    """A run's file. It describes the run as it began and as it was when saved, since settings may change on the way.
+
+    Args:
+        path: The file.
+        run: The run, before its first epoch.
+        given: The arguments that a resumed run must share, by the names that an error gives them.
+        data: The training and the test data, by such names.
+        asked: What may change to have a stopped run go on.
+    """
+
+    def __init__(self, path: StrPath, run: RunState, given: dict[str, Any], data: dict[str, Any], asked: Any) -> None:
+        self.path, self.run, self.given, self.asked = path, run, given, identity.described(asked)
+        self.data = {name: identity.describe_data(part) for name, part in data.items()}
+        self.example = next(iter(identity.first_rows(next(iter(data.values())), 1)), None)
+        self.start = self._description()
+
+    def open(self, epochs: int, ranks: Ranks) -> None:
+        """Takes up the run in the file, if there is one."""
+        if ranks.rank == 0:
+            check_writable(self.path)
+        if not ranks.first(Path(self.path).exists()):
+            return
+        run, state = self.run, checkpoint_file.read(self.path)
+        self._compare(state)
+        history = History(**state["history"])
+        if history.epochs > epochs:
+            raise ValueError(f"{self.path} is already at epoch {history.epochs}, past epochs={epochs}")
+        self._restore_model(state)
+        for parameter, values in zip(self._other_parameters(), state["other parameters"], strict=False):
+            parameter.detach().copy_(values)
+        run.optimizer.load_state_dict(state["optimizer"])
+        if run.scheduler:
+            run.scheduler.load_state_dict(state["scheduler"])
+        run.seed, run.history = state["seed"], history
+        is_asked_again = identity.is_alike(state["asked"], self.asked) if state["asked"] else self.asked[-1] is not None
+        run.stopped = state["stopped"] and is_asked_again
+        self.start |= state["start"]
+        if ranks.rank == 0:
+            print(self._news(epochs), file=sys.stderr)
+
+    def save(self) -> None:
+        run = self.run
+        description = {"start": self.start, "now": self._description(), "probe": self._probe(), "asked": self.asked}
         state = {
-            "qnets_checkpoint": VERSION,
-            "identity": self._identity(),
-            "model": self.model.state_dict(),
-            "estimators": [_numbers(estimator) for estimator in self._estimators()],
-            "optimizer": _without_numpy(self.optimizer.state_dict()),
-            "scheduler": _without_numpy(self.scheduler.state_dict()) if self.scheduler else None,
-            "seed": self.seed,
-            "history": asdict(self.history),
-            "stopped": self.stopped,
+            "model": run.model.state_dict(),
+            "fields": identity.fields(run.model),
+            "other parameters": [parameter.detach() for parameter in self._other_parameters()],
+            "optimizer": run.optimizer.state_dict(),
+            "scheduler": run.scheduler.state_dict() if run.scheduler else None,
+            "seed": run.seed,
+            "history": asdict(run.history),
+            "stopped": run.stopped,
         }
-        content = io.BytesIO()  # torch.save would garble the error of a full disk
-        torch.save(state, content)
-        with replacing(path) as file:
-            file.write(content.getbuffer())
+        checkpoint_file.write(description | state, self.path)
 
-    def restore(self, path: StrPath) -> None:
-        """Takes up the run in the file, after making sure that it is whole and is this run."""
-        state = _read(Path(path))
-        for name, ours in self._identity().items():
-            if state["identity"].get(name, ours) != ours:
-                raise ValueError(f"{path} is the checkpoint of another {name}; give this run a new path")
-        self.model.load_state_dict(state["model"])
-        self._set_estimators(state["estimators"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        if self.scheduler:
-            self.scheduler.load_state_dict(state["scheduler"])
-        self.seed, self.history, self.stopped = state["seed"], History(**state["history"]), state["stopped"]
-
-    def _estimators(self) -> list[Any]:
-        return [module.estimator for module in self.model.modules() if isinstance(module, Quantizer)]
-
-    def _set_estimators(self, fields: list[dict[str, float]]) -> None:
-        for estimator, numbers in zip(self._estimators(), fields, strict=True):
-            vars(estimator).update(numbers)
-
-    def _identity(self) -> dict[str, Any]:
-        modules = [
-            (name, type(module).__name__, [_described(vars(module).get(setting)) for setting in SETTINGS])
-            for name, module in self.model.named_modules()
+    def _description(self) -> dict[str, Any]:
+        run = self.run
+        scheduler = "LambdaLR" if isinstance(run.scheduler, TensorSchedule) else type(run.scheduler).__name__
+        found = {f"model's layer {name}": value for name, value in identity.settings(run.model)}
+        found["optimizer"] = [
+            type(run.optimizer).__name__,
+            [len(group["params"]) for group in run.optimizer.param_groups],
         ]
-        shapes = [(name, list(getattr(value, "shape", ()))) for name, value in self.model.state_dict().items()]
-        groups = [len(group["params"]) for group in self.optimizer.param_groups]
-        return {
-            "model": [modules, shapes],
-            "optimizer": [type(self.optimizer).__name__, groups],
-            "scheduler": type(self.scheduler).__name__,
-            **self.settings,
-        }
+        found["scheduler"] = scheduler
+        skipped = ("weight_decay",) if self.given["recipe"] else ()  # a recipe's follows the run's length
+        found |= identity.optimizer_settings(run.optimizer, run.scheduler, skipped) | self.given
+        return {name: identity.described(value) for name, value in found.items()} | self.data
+
+    def _compare(self, state: dict[str, Any]) -> None:
+        for name in (name for name in self.start if name in state["start"]):
+            ours, then, now = self.start[name], state["start"][name], state["now"].get(name)
+            # After Ctrl-C, the same optimizer and scheduler are some steps ahead of the file.
+            is_ahead = self.run.optimizer.state and name.startswith(("optimizer's", "scheduler's")) and then != now
+            if not (identity.is_alike(ours, then) or identity.is_alike(ours, now) or is_ahead):
+                raise self._refusal(
+                    name + (f" ({then}, and not {ours})" if isinstance(then, str | int | float) else "")
+                )
+
+    def _restore_model(self, state: dict[str, Any]) -> None:
+        """Leaves the model as it was, unless it takes the weights and then answers as the saved one did."""
+        model = self.run.model
+        weights, fields = copy.deepcopy(model.state_dict()), identity.fields(model)
+        try:
+            model.load_state_dict(state["model"])
+            identity.set_fields(model, state["fields"])
+            is_same = _agree(self._probe(), state["probe"])
+        except RuntimeError:
+            is_same = False
+        if not is_same:
+            model.load_state_dict(weights)
+            identity.set_fields(model, fields)
+            raise self._refusal("model")
+
+    def _other_parameters(self) -> list[Tensor]:
+        """Those that the optimizer trains beside the model's, such as a loss's."""
+        own = set(self.run.model.parameters())
+        return [weight for group in self.run.optimizer.param_groups for weight in group["params"] if weight not in own]
+
+    def _probe(self) -> Tensor | None:
+        return None if self.example is None else identity.probe(self.run.model, self.example)
+
+    def _refusal(self, what: str) -> ValueError:
+        return ValueError(f"{self.path} is the checkpoint of another {what}; give this run a new path, or delete it")
+
+    def _news(self, epochs: int) -> str:
+        done = self.run.history.epochs
+        if self.run.stopped:
+            return f"{self.path} was stopped by its callback at epoch {done}; to go on, change that or `epochs`"
+        return f"{self.path} has all {done} epochs" if done == epochs else f"Resuming from epoch {done} of {self.path}"
 
 
-def _described(setting: Any) -> str:
-    """A function by its name, and an estimator by its kind, since its numbers may change within a run."""
-    return (
-        type(setting).__name__
-        if isinstance(setting, Estimator)
-        else getattr(setting, "__name__", None) or str(setting).partition(" at 0x")[0]
+def _agree(ours: Tensor | None, theirs: Tensor | None) -> bool:
+    """On another device, rounding can tip a sign and so change a row. It does not change most of them."""
+    if ours is None or theirs is None:
+        return True
+    tolerance = 1e-2 * float(theirs.nan_to_num().abs().max())
+    return ours.shape == theirs.shape and bool(
+        torch.isclose(ours, theirs, 0, tolerance, True).all(1).float().mean() >= 0.25
     )
-
-
-def _numbers(estimator: Any) -> dict[str, float]:
-    """The fields that a callback may have changed between epochs."""
-    return {name: _without_numpy(value) for name, value in vars(estimator).items() if isinstance(value, Real)}
-
-
-def _without_numpy(state: Any) -> Any:
-    """A schedule written with NumPy leaves its scalars in the state, and `weights_only` would refuse them."""
-    if type(state) is dict:
-        return {key: _without_numpy(value) for key, value in state.items()}
-    if type(state) in (list, tuple):
-        return type(state)(map(_without_numpy, state))
-    return state.item() if isinstance(state, np.generic) else state
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.load does not test the checksums that torch.save writes
-            if archive.testzip():
-                raise ValueError("a checksum does not match")
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        version = state["qnets_checkpoint"]
-    except Exception as error:  # a damaged file raises whatever its parser trips on
-        reason = str(error).partition("\n")[0]
-        raise ValueError(f"{path} is damaged or is not a qnets checkpoint ({reason}); it was left as it is") from error
-    if version != VERSION:
-        raise ValueError(
-            f"{path} has checkpoint format {version}, and this qnets reads format {VERSION}; upgrade qnets"
-        )
-    return state

@@ -1,5 +1,6 @@
 """Where a run computes, and in what format."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from qnets.data import Batches
 from qnets.layers.base import quantized_layers
 from qnets.layers.inspection import evaluating
 from qnets.levels import is_signs
+from qnets.torch_internals import cpu_has_bfloat16
 
 
 def choose_device(device: torch.device | str = "auto") -> torch.device:
@@ -24,6 +26,27 @@ def choose_device(device: torch.device | str = "auto") -> torch.device:
             raise ValueError('torch finds no CUDA device here; use device="auto" or device="cpu"')
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
     return torch.device(device)
+
+
+@contextmanager
+def on_side_stream(device: torch.device) -> Iterator[None]:
+    """A CUDA graph cannot be captured on the default stream, and autograd wants all of a run's steps on one."""
+    if device.type != "cuda":
+        yield
+        return
+    outer, side = torch.cuda.current_stream(device), _side_stream(device)
+    side.wait_stream(outer)
+    try:
+        with torch.cuda.device(device), torch.cuda.stream(side):
+            yield
+    finally:
+        side.synchronize()  # not just an order, since tensors that were made here are freed on the outer stream
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> "torch.cuda.Stream":
+    """Each new stream would reserve memory of its own."""
+    return torch.cuda.Stream(device)
 
 
 @contextmanager
@@ -48,7 +71,7 @@ def resident(data: Any, device: torch.device) -> Any:
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Moves a batch. Pinned memory lets the copy to a CUDA device run without stalling the host."""
     if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
     return tensor.to(device)
 
 
@@ -56,7 +79,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16 itself. Where it is emulated it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and cpu_has_bfloat16()
 
 
 def gains_from_bfloat16(model: nn.Module, device: torch.device) -> bool:

@@ -1,10 +1,12 @@
 """Learning from a float teacher."""
 
+import functools
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from qnets.layers.inspection import check_module, evaluating
+from qnets.training.scores import Scores
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,16 @@ class Teacher:
         if not (self.temperature > 0 and 0 <= self.weight <= 1):
             raise ValueError(f"expected temperature > 0 and weight in [0, 1], got {self.temperature} and {self.weight}")
 
-    def blend(self, loss: Tensor, x: Tensor, logits: Tensor) -> Tensor:
+    @functools.cached_property
+    def _scores(self) -> Scores:
+        return Scores(self.model)
+
+    def logits(self, x: Tensor) -> Tensor:
         with evaluating(self.model):
             taught = self.model(x.contiguous())
+        return self._scores(x, taught)
+
+    def blend(self, loss: Tensor, logits: Tensor, taught: Tensor) -> Tensor:
         if taught.shape != logits.shape:
             raise ValueError(
                 f"the teacher's logits are shaped {tuple(taught.shape)}, the model's {tuple(logits.shape)}"

@@ -1,21 +1,24 @@
 """From any iterable of (x, y) to checked batches on a device."""
 
+import operator
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qnets.data import Batches
+from qnets.ops.choice import has_stock
 from qnets.tensors import as_tensor
-from qnets.training.devices import send
+from qnets.training.devices import seeded_generators, send
 
 Batch = tuple[Tensor, Tensor]
 Data = Iterable[Any]
 
 
-def batches(data: Data, device: torch.device) -> Iterator[Batch]:
-    """The non-empty batches of `data` as tensors on a device, with a column of labels made flat."""
+def batches(data: Data, device: torch.device | None) -> Iterator[Batch]:
+    """The non-empty batches of `data` as tensors on a device, or else where each x is."""
     for batch in data:
         if not (isinstance(batch, tuple | list) and len(batch) == 2):
             raise TypeError(
@@ -29,21 +32,62 @@ def batches(data: Data, device: torch.device) -> Iterator[Batch]:
                 "a Dataset needs a DataLoader around it"
             )
         if len(x):
-            yield send(x, device), send(y[:, 0] if y.shape[1:] == (1,) else y, device)
+            yield send(x, device or x.device), send(y, device or x.device)
 
 
-def with_last_merged(stream: Iterator[Batch], count: int, least: int) -> Iterator[Batch]:
-    """Joins the last of `count` batches to the one before it if it has under `least` rows: a batchnorm needs two."""
-    for number, (x, y) in enumerate(stream, 1):
+class Feed:
+    """A step's `inputs`, and how it `load`s a batch from them.
+
+    For data in the device's memory they are only the rows' numbers, so that batching is a part of a replayed step.
+    """
+
+    def __init__(self, data: Any, device: torch.device) -> None:
+        self.data, self.device = data, device
+        is_stock = has_stock(data, Batches, "__iter__", "draw", "take")
+        self.is_resident = is_stock and data.x.device == data.y.device == device
+        self._sources = self._sources_now()
+
+    def inputs(self, count: int, least: int) -> Iterator[tuple[Tensor, ...]]:
+        """One pass of about `count` steps. A last batch of under `least` rows joins the one before it."""
+        stream = zip(self.data.draw()) if self.is_resident else batches(self.data, self.device)
+        return _with_last_merged(stream, count, least)
+
+    def load(self, *inputs: Tensor) -> Any:
+        return self.data.take(*inputs) if self.is_resident else inputs
+
+    def has_changed(self) -> bool:
+        """Whether `load` reads other tensors, or augments otherwise, than when this was last asked."""
+        before, self._sources = self._sources, self._sources_now()
+        return not all(map(operator.is_, before, self._sources))
+
+    def _sources_now(self) -> tuple[Any, ...]:
+        return (self.data.x, self.data.y, self.data.augment) if self.is_resident else ()
+
+
+def _with_last_merged(stream: Iterator[Any], count: int, least: int) -> Iterator[tuple[Tensor, ...]]:
+    """A batchnorm needs two rows."""
+    for number, batch in enumerate(stream, 1):
         if number == count - 1:
-            x, y = x.clone(), y.clone()  # a loader may fill the same tensors again
+            batch = tuple(part.clone() for part in batch)  # a loader may fill the same tensors again
             if last := next(stream, None):
-                if len(last[0]) < least <= len(x) and last[0].shape[1:] == x.shape[1:]:
-                    last = torch.cat([x, last[0]]), torch.cat([y, last[1]])
+                if len(last[0]) < least <= len(batch[0]) and last[0].shape[1:] == batch[0].shape[1:]:
+                    last = tuple(map(torch.cat, zip(batch, last, strict=True)))
                 else:
-                    yield x, y
-                x, y = last
-        yield x, y
+                    yield batch
+                batch = last
+        yield batch
+
+
+@contextmanager
+def seeded_pass(seed: int, epoch: int, train: Any, device: torch.device) -> Iterator[None]:
+    """Makes an epoch depend on (seed, epoch) alone: on every rank, and whether or not the run was resumed."""
+    with seeded_generators(epoch_seed := hash((seed, epoch)), device):
+        for source in (train, getattr(train, "sampler", None)):
+            if set_epoch := getattr(source, "set_epoch", None):
+                set_epoch(epoch)
+            if isinstance(generator := getattr(source, "generator", None), torch.Generator):
+                generator.manual_seed(epoch_seed)
+        yield
 
 
 class Sample:

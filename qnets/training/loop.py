@@ -2,9 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -14,22 +12,21 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 from tqdm.auto import tqdm
 
-from qnets.files import StrPath, check_writable
-from qnets.optim.recipe import default_loss, default_schedule
-from qnets.training.arguments import check_arguments, check_functions, optimizer_and_scheduler
-from qnets.training.checkpoint import RunState
-from qnets.training.devices import choose_device, gains_from_bfloat16, resident, seeded_generators
+from qnets.files import StrPath
+from qnets.optim.recipe import DefaultRecipe, MuonRecipe, Recipe
+from qnets.optim.schedule import TensorSchedule
+from qnets.training.arguments import check_arguments, check_options, optimizer_and_scheduler
+from qnets.training.batchnorms import settle_batchnorms
+from qnets.training.checkpoint import Checkpoint, RunState
+from qnets.training.devices import choose_device, gains_from_bfloat16, on_side_stream, resident
 from qnets.training.distillation import Teacher
-from qnets.training.epoch import Stepper
-from qnets.training.feeding import Data, Sample
+from qnets.training.feeding import Data, Sample, seeded_pass
 from qnets.training.history import History
+from qnets.training.measuring import Measuring
 from qnets.training.memory import reusing_memory
 from qnets.training.meter import Loss
-from qnets.training.metrics import settle_batchnorms
 from qnets.training.ranks import Ranks, whole
-from qnets.training.recorder import Recorder
-
-SETTLING_ROWS = 20_000
+from qnets.training.stepping import Stepper
 
 
 def train_model(
@@ -38,13 +35,14 @@ def train_model(
     test: Data | None = None,
     *,
     epochs: int = 30,
-    optimizer: Optimizer | Callable[[Any], Optimizer] | None = None,
+    optimizer: Optimizer | Callable[[Any], Optimizer] | MuonRecipe | None = None,
     scheduler: LRScheduler | Callable[[Optimizer], LRScheduler] | None = None,
     schedule_by: Literal["epoch", "batch"] | None = None,
     loss: Loss = cross_entropy,
     teacher: nn.Module | Teacher | None = None,
     device: torch.device | str = "auto",
     bfloat16: bool | None = None,
+    compile: bool | None = None,
     seed: int | None = None,
     settle: bool | None = None,
     train_rows: int | None = 5_000,
@@ -58,20 +56,23 @@ def train_model(
     Ctrl-C keeps the model as it is and returns the history so far. Under `torchrun` the processes share the run.
 
     Args:
-        model: Any module that maps a batch to logits (N, classes).
+        model: Any module that maps a batch to logits (N, classes), or to one logit for two classes.
         train: An iterable of (x, y) batches that can be iterated again. Labels are indices or one-hot rows.
         test: The same, measured before training and after each epoch.
         epochs: Passes over `train`.
-        optimizer: Used as it is; or a function from parameters to an optimizer. `None` means the default recipe.
+        optimizer: Used as it is; or a function from parameters to an optimizer; or a recipe, which brings its
+            schedule. `None` means the default recipe.
         scheduler: A torch scheduler, or a function from the optimizer to one. It replaces the recipe's schedule.
         schedule_by: When the scheduler steps. By default OneCycleLR and CyclicLR step by batch, others by epoch.
-        loss: Maps (logits, labels) to the batch's mean loss. The default recipe smooths `cross_entropy`'s labels.
+        loss: Maps (logits, labels) to the batch's mean loss. A recipe smooths `cross_entropy`'s labels.
         teacher: A trained model to distil from, or a `Teacher` with other settings.
         device: "auto" is CUDA or MPS when present, else the CPU.
         bfloat16: Whether training steps use autocast. By default convolutional models do, on hardware that has it,
             but for those that run on bits on a CPU.
+        compile: Whether the steps go through `torch.compile`. By default they do on CUDA, in a run that is long
+            enough to repay it. If compiling fails, the run goes on without.
         seed: Seeds the order of batches and any noise. By default it is drawn from torch's generator.
-        settle: Whether to measure batchnorm statistics anew after the last epoch. The default recipe does.
+        settle: Whether to measure batchnorm statistics anew after the last epoch. A recipe does.
         train_rows: At most about this many training rows are measured after each epoch; `None` means all.
         record_flips: Whether to record the share of quantized weights that change in each epoch.
         callback: Called with the history after each epoch, on the first rank. Returning True stops the run.
@@ -79,7 +80,7 @@ def train_model(
         progress: Whether to show a bar. It shows on a terminal or in a notebook, never in a log.
     """
     check_arguments(model, train, test, epochs, schedule_by, train_rows)
-    check_functions(loss, callback)
+    check_options(loss, callback, compile)
     device = choose_device(device)
     ranks = Ranks.join(device)
     model.to(device)
@@ -88,72 +89,62 @@ def train_model(
     for helper in (loss, teacher and teacher.model):
         if isinstance(helper, nn.Module):
             helper.to(device)
-    smoothed = default_loss if optimizer is None and loss is cross_entropy else loss
-    settle = optimizer is None if settle is None else settle
+    recipe = DefaultRecipe() if optimizer is None else optimizer if isinstance(optimizer, Recipe) else None
+    smoothed = nn.CrossEntropyLoss(label_smoothing=recipe.smoothing) if recipe and loss is cross_entropy else loss
+    settle = bool(recipe) if settle is None else settle
     bfloat16 = gains_from_bfloat16(model, device) if bfloat16 is None else bfloat16
-    seed = ranks.first(int(torch.randint(2**31, ()) if seed is None else seed))
-    with _seeded(seed, 0, train, device):
+    given_seed, seed = seed, ranks.first(int(torch.randint(2**31, (), device="cpu") if seed is None else seed))
+    with seeded_pass(seed, 0, train, device):
         steps = operator.length_hint(train) or sum(1 for _ in train)
 
-    if optimizer is None and scheduler is None:
-        scheduler, schedule_by = lambda made: default_schedule(made, epochs * steps), "batch"
-    optimizer, scheduler = optimizer_and_scheduler(model, optimizer, scheduler, schedule_by, epochs * steps)
-    by_batch = schedule_by == "batch" if schedule_by else isinstance(scheduler, OneCycleLR | CyclicLR)
-    settings = {
-        "number of batches in an epoch": operator.length_hint(train) if by_batch else 0,
-        "choice of test= and record_flips=": [test is not None, record_flips],
-    }
-    run = RunState(model, optimizer, scheduler, settings, seed, History())
-    if checkpoint and ranks.rank == 0:
-        check_writable(checkpoint)
-    if checkpoint and ranks.first(Path(checkpoint).exists()):
-        run.restore(checkpoint)
-        if run.history.epochs > epochs:
-            raise ValueError(f"{checkpoint} is already at epoch {run.history.epochs}, past epochs={epochs}")
+    optimizer, schedule = optimizer_and_scheduler(model, recipe or optimizer, scheduler, schedule_by, epochs * steps)
+    by_batch = schedule_by == "batch" if schedule_by else isinstance(schedule, OneCycleLR | CyclicLR)
+    by_batch = by_batch or isinstance(schedule, TensorSchedule)
+    run = RunState(model, optimizer, schedule, seed)
+    if checkpoint:
+        given = {
+            "recipe": recipe,
+            "loss": loss,
+            "teacher": teacher,
+            "choice of schedule": [scheduler is None, by_batch],
+            "choice of settle= and train_rows=": [settle, train_rows],
+            "choice of test= and record_flips=": [test is not None, record_flips],
+            "number of batches in an epoch": operator.length_hint(train) if by_batch else 0,
+        } | ({} if given_seed is None else {"seed": given_seed})
+        data = {"training set": whole(train), "test set": test}
+        (file := Checkpoint(checkpoint, run, given, data, asked=[epochs, callback])).open(epochs, ranks)
 
-    history, recorder = run.history, Recorder(model, Sample(whole(train), train_rows), test, loss, ranks, record_flips)
-    stepper = Stepper(
-        model, ranks.wrap(model), optimizer, scheduler if by_batch else None, smoothed, teacher, device, bfloat16, ranks
-    )
+    history = run.history
     # None shows the bar on a terminal only, which a notebook is not.
     quiet = (False if "ipykernel" in sys.modules else None) if progress and ranks.rank == 0 else True
     bar = tqdm(total=epochs * steps, initial=history.epochs * steps, unit="batch", disable=quiet)
     try:
-        with reusing_memory(), bar:
+        with reusing_memory(), on_side_stream(device), bar:
+            measuring = Measuring(model, Sample(whole(train), train_rows), test, loss, ranks, record_flips)
+            update = optimizer, schedule if by_batch else None
+            stepper = Stepper(model, train, *update, smoothed, teacher, device, bfloat16, compile, ranks)
             while (epoch := len(history.times)) <= epochs and not run.stopped:
-                with _seeded(run.seed, epoch, train, device):
-                    recorder.begin()
+                with seeded_pass(run.seed, epoch, train, device):
+                    measuring.begin()
                     if epoch:
-                        stepper.run_epoch(train, steps, epoch, bar)
+                        stepper.run_epoch(epoch, epochs, steps, bar)
                     if settle and 0 < epoch == epochs:
-                        settle_batchnorms(model, Sample(whole(train), SETTLING_ROWS))
-                    recorder.end(history)
+                        settle_batchnorms(model, whole(train))
+                    measuring.end(history)
                 bar.set_description(_headline(history, epochs))
-                if epoch and scheduler and not by_batch:
-                    scheduler.step(*history.losses[-1:] if isinstance(scheduler, ReduceLROnPlateau) else ())
+                if epoch and schedule and not by_batch:
+                    schedule.step(*history.losses[-1:] if isinstance(schedule, ReduceLROnPlateau) else ())
                 if epoch and callback:
                     run.follow(callback, ranks)
                 if run.stopped and settle and epoch < epochs:
-                    settle_batchnorms(model, Sample(whole(train), SETTLING_ROWS))
-                    recorder.end(history, again=True)
+                    settle_batchnorms(model, whole(train))
+                    measuring.end(history, again=True)
                 if checkpoint and ranks.rank == 0:
-                    run.save(checkpoint)
+                    file.save()
     except KeyboardInterrupt:
         history.interrupted = True
     model.eval()
     return history
-
-
-@contextmanager
-def _seeded(seed: int, epoch: int, train: Any, device: torch.device) -> Iterator[None]:
-    """Makes an epoch depend on (seed, epoch) alone: on every rank, and whether or not the run was resumed."""
-    with seeded_generators(epoch_seed := hash((seed, epoch)), device):
-        for source in (train, getattr(train, "sampler", None)):
-            if set_epoch := getattr(source, "set_epoch", None):
-                set_epoch(epoch)
-            if isinstance(generator := getattr(source, "generator", None), torch.Generator):
-                generator.manual_seed(epoch_seed)
-        yield
 
 
 def _headline(history: History, epochs: int) -> str:

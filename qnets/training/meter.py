@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from qnets.layers import FeatureQuantizer
+from qnets.optim import smoothed_cross_entropy
 from qnets.training.ranks import ALONE, Ranks
+from qnets.training.scores import Scores
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-BATCHES_AT_ONCE = 16
 
 
 def hides_bad_input(model: Any) -> bool:
@@ -19,72 +22,101 @@ def hides_bad_input(model: Any) -> bool:
     return isinstance(model, nn.Module) and not any(isinstance(part, FeatureQuantizer) for part in model.modules())
 
 
-def check_logits(logits: Any, rows: int) -> None:
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != rows or logits.shape[1] < 2:
-        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-        raise ValueError(f"expected the model to return logits shaped ({rows}, classes), two or more, got {found}")
-
-
 class Meter:
-    """Totals stay on the device until `read`, so that an accelerator never waits for the host within an epoch."""
+    """Totals stay on the device and change in place, so that `add` can be replayed and never waits for the host.
 
-    def __init__(self, model: Any, loss: Loss, device: torch.device, place: str) -> None:
-        self.loss, self.place = loss, place
-        self.rows = self.classes = 0
-        self.counts = torch.zeros(2, dtype=torch.int64, device=device)  # correct predictions, bad labels
-        self.sums = torch.zeros(2, device=device)  # of the loss, and of the inputs times zero
-        self._waiting: list[tuple[Tensor, ...]] = []
-        self.checks_input = hides_bad_input(model)
+    Attributes:
+        is_predictable: Whether the loss is a stock cross-entropy. Any other function's Python may change.
+        modules: The loss, if it is such a one and has settings.
+    """
 
-    def add(self, x: Tensor, logits: Tensor, y: Tensor) -> Tensor:
+    def __init__(self, model: Any, loss: Loss, device: torch.device) -> None:
+        self.loss, self.scores, self.checks_input = loss, Scores(model), hides_bad_input(model)
+        self.modules = [loss] if type(loss) is nn.CrossEntropyLoss else []
+        self.is_predictable = bool(self.modules) or loss in (functional.cross_entropy, smoothed_cross_entropy)
+        self.place, self.classes = "", 0
+        self.counts = torch.zeros(3, dtype=torch.int64, device=device)  # correct predictions, bad labels, rows
+        self.sums = torch.zeros(3, dtype=torch.float32, device=device)  # weighted loss, weights, inputs times zero
+
+    def start(self, place: str) -> None:
+        """Clears the totals, for the data that errors will call `place`."""
+        self.place = place
+        self.counts.zero_()
+        self.sums.zero_()
+
+    def add(self, x: Tensor, outputs: Tensor, y: Tensor) -> Tensor:
         """Counts a batch and returns its mean loss."""
-        check_logits(logits, len(y))
-        self.classes = logits.shape[1]
-        if y.ndim != 1 and y.shape != logits.shape:
+        scores = self.scores(x, outputs)
+        self.classes, y = scores.shape[1], y[:, 0] if y.shape[1:] == (1,) else y
+        if y.ndim != 1 and y.shape != scores.shape:
             raise ValueError(f"expected labels shaped (N,), or one-hot (N, {self.classes}), got {tuple(y.shape)}")
-        # A label out of range would abort a CUDA kernel.
-        targets = y.long().clamp(0, self.classes - 1) if y.ndim == 1 else y.to(torch.float32, copy=True)
-        loss = self.loss(logits.float(), targets)
-        if loss.ndim:
-            raise ValueError(f"expected the loss to return one number, got shape {tuple(loss.shape)}")
-        checked = x.sum(dtype=torch.float32) if self.checks_input else self.sums[1]
-        labels = y.clone()  # a loader may fill the same tensor again
-        self._waiting.append((logits.detach(), labels, targets, loss.detach() * len(y), checked))
-        self.rows += len(y)
-        if logits.is_cpu and not (math.isfinite(loss.item() + checked.item()) and torch.equal(y, targets)):
-            self.read()  # looking costs nothing here, so a bad batch is caught before it reaches the weights
-        elif len(self._waiting) == BATCHES_AT_ONCE:
-            self._count()
+        if y.ndim == 1:
+            labels = targets = y.long().clamp(0, self.classes - 1)  # a label out of range would abort a CUDA kernel
+            is_bad = labels != y
+        else:
+            labels, targets = y.float().argmax(1), y.to(torch.float32, copy=True)
+            is_bad = (targets < 0).any(1) | ~(targets.sum(1) > 0)
+        if outputs.shape != scores.shape and not self.is_predictable:  # the user's loss for one output
+            loss, weight = _weighed(self.loss, outputs.float(), labels.float().view(outputs.shape))
+        else:
+            loss, weight = _weighed(self.loss, scores, targets)
+        self._count(x, scores.detach().argmax(1) == labels, is_bad, loss.detach().float(), weight)
         return loss
 
-    def _count(self) -> None:
-        """Adds up the waiting batches together, since each small operation has a fixed cost."""
-        if not self._waiting:
-            return
-        logits, ys, targets, losses, inputs = zip(*self._waiting, strict=True)
-        y, labels = torch.cat(ys), torch.cat(targets)
-        bad = labels != y if y.ndim == 1 else (labels < 0).any(1) | ~(labels.sum(1) > 0)
-        correct = torch.cat(logits).argmax(1) == (labels if y.ndim == 1 else labels.argmax(1))
-        self.counts += torch.stack([correct.sum(), bad.sum()])
-        total = torch.stack(losses).sum()
-        self.sums += torch.stack([total, (torch.stack(inputs) * 0).sum()])
-        self._waiting.clear()
+    def _count(self, x: Tensor, is_correct: Tensor, is_bad: Tensor, loss: Tensor, weight: Tensor | None) -> None:
+        self.counts, self.sums = self.counts.to(x.device), self.sums.to(x.device)  # a packed model runs where x is
+        self.counts += torch.stack([is_correct, is_bad, torch.ones_like(is_bad)]).sum(1)
+        poison = x.detach().sum(dtype=torch.float32) * 0 if self.checks_input else torch.zeros_like(loss)
+        if weight is None:
+            self.sums.add_(torch.stack([loss, torch.ones_like(loss), poison]), alpha=len(x))
+        else:
+            self.sums += torch.stack([(loss * weight).where(weight > 0, 0), weight, poison])
+
+    def check(self) -> None:
+        """On a CPU, where looking costs nothing, this catches a bad batch before it reaches the weights."""
+        if self.sums.is_cpu and (self.counts.tolist()[1] or not math.isfinite(sum(self.sums.tolist()))):
+            self.read()
 
     def read(self, ranks: Ranks = ALONE) -> tuple[float, float, int]:
         """(mean loss, accuracy, rows) over all ranks so far, or an error for what was wrong in them."""
-        self._count()
-        correct, bad_labels = ranks.total(self.counts).tolist()
-        loss, bad_inputs = ranks.total(self.sums).tolist()
-        rows = int(ranks.total(self.counts.new_tensor(self.rows)))
+        correct, bad_labels, rows = ranks.total(self.counts).tolist()
+        loss, weight, bad_inputs = ranks.total(self.sums).tolist()
         if not rows:
             raise ValueError(f"{self.place} is empty: it gave no batches")
         if bad_labels:
             raise ValueError(
-                f"{self.place} has labels out of range: the model has {self.classes} outputs, "
+                f"{self.place} has labels out of range: the model has {self.classes} classes, "
                 f"so each must be a whole number from 0 to {self.classes - 1}, or a one-hot row"
             )
         if bad_inputs:
             raise ValueError(f"{self.place} has non-finite inputs (NaN or infinity), which a quantizer would hide")
         if not math.isfinite(loss):
             raise FloatingPointError(f"the loss is not finite ({loss}) on {self.place}; is the learning rate too high?")
-        return loss / rows, correct / rows, rows
+        return loss / (weight or 1), correct / rows, rows
+
+
+def _weighed(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The loss, and in evaluation what it is a mean over, if that is not the number of rows."""
+    if torch.is_grad_enabled():
+        value, weight = loss(outputs, targets), None
+    else:
+        with _ClassWeights() as seen:
+            value = loss(outputs, targets)
+        weight = seen.total
+    if value.ndim:
+        raise ValueError(f"expected the loss to return one number, got shape {tuple(value.shape)}")
+    return value, weight
+
+
+class _ClassWeights(TorchFunctionMode):
+    """torch divides a cross-entropy by the sum of its rows' class weights. This sees that call inside any function."""
+
+    total: Tensor | None = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_mean = function in (functional.cross_entropy, functional.nll_loss) and kwargs["reduction"] == "mean"
+        if is_mean and args[1].ndim == 1 and (kwargs["weight"] is not None or kwargs["ignore_index"] >= 0):
+            weights = 1.0 if kwargs["weight"] is None else kwargs["weight"][args[1].clamp(min=0)]
+            self.total = (weights * (args[1] != kwargs["ignore_index"])).sum(dtype=torch.float32)
+        return function(*args, **kwargs)

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch import distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
+from qnets.data.batches import fixed_order
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -66,7 +68,7 @@ def whole(data: Any) -> Any:
     if not shards_itself(data):
         return data
     # Mixed, since batchnorms settle on these batches and a data set is often sorted by class.
-    order = torch.randperm(len(data.dataset), generator=torch.Generator().manual_seed(0)).tolist()
+    order = fixed_order(len(data.dataset)).tolist()
     return DataLoader(
         data.dataset, data.batch_size, sampler=order, num_workers=data.num_workers, collate_fn=data.collate_fn
     )

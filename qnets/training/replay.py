@@ -1,165 +1,133 @@
-"""Replaying a small dense network's passes from a tape, as a CUDA graph would.
+"""Replaying a step, as a CUDA graph or from the CPU's tape, where the Python around each kernel costs more than it.
 
-In such a network the Python around each kernel costs more than the kernel does. One step is recorded, with the memory
-that it used, and later steps only make its calls again. They give the same numbers as the network itself.
+One step is recorded, with the memory that it used, and later steps only make its calls again. They give the same
+numbers as the Python would. Whenever that is not certain, the Python runs.
 """
 
-import itertools
-import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from qnets.backends.cpu.memory_order import ordered_like, readable_gradient
 from qnets.backends.cpu.tape import Tape
-from qnets.layers import Normalize, Normalized, QuantDense
-from qnets.ops.choice import backend_for, may_pass_over
-from qnets.quantizers import STE, Binarize, Heaviside, Identity, PolynomialSTE, Quantizer, Sign, Ternary
+from qnets.ops.choice import backend_for
+from qnets.training.predictable import Snapshot
 
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-
-# What these compute depends only on their tensors and their attributes.
-PREDICTABLE = {
-    *(nn.Sequential, nn.Flatten, nn.Identity, nn.Dropout, nn.BatchNorm1d, nn.Linear, nn.ReLU, nn.Hardtanh),
-    *(QuantDense, Normalize, Normalized, Binarize, Heaviside, Identity, Sign, Ternary, STE, PolynomialSTE),
-}
-MOST_ELEMENTS = 2**20  # in a batch, an activation or a weight: beyond this, Python is a small share of a step
+MOST_TAPED = 2**20  # elements in a batch, an activation or a weight: beyond this, Python is a small share of a step
+FIRST = "begin"
+REPAYING = 8  # replays that make up for a recording
 
 
-class Replayed:
-    """Stands for a model in training, and calls it whenever the tapes might not do as it would.
+class _Recorded(NamedTuple):
+    recording: Any
+    inputs: list[Tensor]
+    result: Any
 
-    `direct` suits a loss of the logits alone and an optimizer that keeps no gradient. Autograd then stops at the
-    logits, and the parameters' gradients are the tape's own memory.
+    def replay(self, inputs: Sequence[Tensor]) -> bool:
+        for kept, x in zip(self.inputs, inputs, strict=True):
+            kept.copy_(x)
+        return self.recording.replay()
+
+
+class Replay:
+    """The stages of a step. Each step calls `begin`, and then `stage` for each later one that may be replayed.
+
+    A replayed stage fills the tensors that it returned when it was recorded.
+
+    Attributes:
+        snapshot: That of the modules that the stages call, as of the last `begin`.
+        is_allowed: Whether steps may be recorded at all.
+        is_on: Whether the present step is being recorded or replayed.
     """
 
-    def __init__(self, model: nn.Module, direct: bool = False) -> None:
-        self.model, self.parameters = model, [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._is_usable, self._direct = True, direct
-        self._tensors = [*model.parameters(), *model.buffers()]
-        self._forward: Any = None
-        self._backward: Any = None
+    def __init__(self, *modules: nn.Module) -> None:
+        self.modules, self.snapshot = modules, Snapshot(*modules)
+        self.is_allowed, self.is_on = True, False
+        self._stages: dict[str, _Recorded] = {}
+        self._patience, self._replays = 1, 0
+        self.forget()
 
-    def __call__(self, x: Tensor) -> Tensor:
-        self._is_usable = self._is_usable and self._fill_logits(x)
-        if not self._is_usable:
-            return self.model(x)
-        if not self._direct:
-            return _Passes.apply(self, *self.parameters)
-        self._leaf = self.logits.detach().clone().requires_grad_()
-        return self._leaf
+    def forget(self) -> None:
+        """Drops the recordings. If they did not pay, the next ones wait for more steps that are alike."""
+        if self._stages:
+            self._patience = 1 if self._replays >= REPAYING else 2 * self._patience
+        self._stages, self._replays, self._streak = {}, 0, 0
+        self._recorded_kind: Any = None
+        self._last_kind: Any = None
 
-    def backward(self, loss: Tensor) -> None:
-        """Fills the parameters' gradients, for a loss of the last call's logits."""
-        loss.backward()
-        if self._is_usable and self._direct and self._leaf.grad is not None:
-            for parameter, gradient in zip(self.parameters, self.gradients(self._leaf.grad), strict=True):
-                parameter.grad = gradient
+    def begin(self, work: Callable[..., Any], *inputs: Tensor) -> Any:
+        """work(*inputs), the first stage, which settles how the step runs."""
+        if not self.snapshot.is_current():
+            self.snapshot = Snapshot(*self.modules)
+            self.forget()
+        kind = [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in inputs]
+        self._streak, self._last_kind = self._streak + 1 if kind == self._last_kind else 0, kind
+        if kind == self._recorded_kind and self.is_allowed:
+            if self._stages[FIRST].replay(inputs):
+                self.is_on, self._replays = True, self._replays + 1
+                return self._stages[FIRST].result
+            self.forget()
+        # A recording always follows a step like it, which has loaded, compiled and allocated all that it needs.
+        self.is_on = self._streak >= self._patience and self._may_record(inputs)
+        if self.is_on:
+            self.forget()
+            self._recorded_kind = kind
+        return self.stage(FIRST, work, *inputs)
 
-    def _fill_logits(self, x: Tensor) -> bool:
-        """Records or replays the forward pass, and tells whether it could."""
-        if self._forward:
-            return bool(self._backward) and self._is_as_recorded(x) and self._replay_forward(x)
-        if can_record := _is_predictable(self.model) and self._suits(x):
-            self._record_forward(x)
-        return can_record
-
-    def _suits(self, x: Tensor) -> bool:
-        weights = [layer.weight for layer in self.model.modules() if isinstance(layer, QuantDense)]
-        largest = max((max(len(x), min(weight.shape)) * max(weight.shape) for weight in weights), default=0)
-        is_ordinary = backend_for(x, *self._tensors) and x.dtype == torch.float32 and not x.requires_grad
-        return is_ordinary and not torch.is_autocast_enabled("cpu") and 0 < largest <= MOST_ELEMENTS
-
-    def _record_forward(self, x: Tensor) -> None:
-        self._x, self._recorded = x.clone(), self._situation(x)
-        self._tables = _tables_of_settings(self.model)
-        self._settings = _values_in(self._tables)
-        norms = [module for module in self.model.modules() if isinstance(module, nn.BatchNorm1d)]
-        self._statistics = [(buffer.numpy(), buffer.numpy().copy()) for norm in norms for buffer in norm.buffers()]
-        self._forward = Tape()
-        self.logits = self._forward.record(lambda: self.model(self._x))
-
-    def _situation(self, x: Tensor) -> list[Any]:
-        return [x.shape, x.dtype, x.requires_grad, *((t.data_ptr(), t.requires_grad) for t in self._tensors)]
-
-    def _is_as_recorded(self, x: Tensor) -> bool:
-        """A scheduler or a loss may change the model between steps, as progressive schemes do to an estimator."""
-        settings = _values_in(self._tables)
-        is_unchanged = len(settings) == len(self._settings) and all(map(operator.is_, settings, self._settings))
-        return is_unchanged and self._situation(x) == self._recorded
-
-    def _replay_forward(self, x: Tensor) -> bool:
-        """False, with the model as it was, if the values call for other kernels: a first zero among signs, say."""
-        self._x.copy_(x)
-        randomness = torch.get_rng_state()
-        for statistic, before in self._statistics:
-            before[...] = statistic
-        if _replay(self._forward):
-            return True
-        for statistic, before in self._statistics:
-            statistic[...] = before
-        torch.set_rng_state(randomness)
-        return False
-
-    def gradients(self, to_logits: Tensor) -> Iterable[Tensor | None]:
-        """The parameters', for the last forward pass."""
-        if not self._backward:
-            self._to_logits = to_logits.clone()
-            self._backward = Tape()
-
-            def backward() -> None:
-                found = torch.autograd.grad(self.logits, self.parameters, self._to_logits, allow_unused=True)
-                self._gradients = [  # a fused optimizer reads each in its parameter's order
-                    part if part is None else ordered_like(part, parameter.stride())
-                    for part, parameter in zip(found, self.parameters, strict=True)
-                ]
-
-            self._backward.record(backward)
+    def stage(self, name: str, work: Callable[..., Any], *inputs: Tensor) -> Any:
+        """work(*inputs). It may also read earlier stages' results, and tensors that are only changed in place."""
+        if not self.is_on:
+            return work(*inputs)
+        if name in self._stages:
+            self._stages[name].replay(inputs)
         else:
-            self._to_logits.copy_(to_logits)
-            _replay(self._backward)
-        return self._gradients
+            kept, recording = [x.clone() for x in inputs], self._new_recording(name, inputs)
+            self._stages[name] = _Recorded(recording, kept, recording.record(lambda: work(*kept)))
+        return self._stages[name].result
+
+    def _may_record(self, inputs: Sequence[Tensor]) -> bool:
+        if not (self.is_allowed and self.snapshot.is_predictable) or any(x.requires_grad for x in inputs):
+            return False
+        return is_graphed(inputs[0].device) or _suits_a_tape(inputs[0], self.snapshot.tensors)
+
+    def _new_recording(self, name: str, inputs: Sequence[Tensor]) -> Any:
+        if name != FIRST:
+            return self._stages[FIRST].recording.sequel()
+        if is_graphed(inputs[0].device):
+            return Graph()
+        return Tape(undoes=[buffer for module in self.modules for buffer in module.buffers()])
 
 
-class _Passes(torch.autograd.Function):
-    """Joins the tapes to autograd, so that the loss may be any function of the logits and the parameters."""
-
-    @staticmethod
-    def forward(ctx: Any, replayed: Replayed, *parameters: Tensor) -> Tensor:
-        ctx.replayed = replayed
-        return replayed.logits.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        found = ctx.replayed.gradients(readable_gradient(gradient))
-        return None, *(part if part is None else part.clone() for part in found)
+def is_graphed(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
-def _replay(tape: Tape) -> bool:
-    return tape.replay()
+def _suits_a_tape(x: Tensor, tensors: list[Tensor]) -> bool:
+    """Whether this is a small dense network on the CPU."""
+    if not backend_for(x, *tensors) or any(tensor.ndim > 2 for tensor in tensors):
+        return False
+    sizes = [max(len(x), min(tensor.shape)) * max(tensor.shape) for tensor in tensors if tensor.ndim == 2]
+    return 0 < max(sizes, default=0) <= MOST_TAPED
 
 
-def _parts(model: nn.Module) -> list[Any]:
-    return [*model.modules(), *(module.estimator for module in model.modules() if isinstance(module, Quantizer))]
+class Graph:
+    """A CUDA graph with a tape's methods. The current stream must not be the default one."""
 
+    def __init__(self, pool: Any = None) -> None:
+        self.graph, self.pool = torch.cuda.CUDAGraph(), pool
 
-def _is_predictable(model: nn.Module) -> bool:
-    return (
-        all(type(part) in PREDICTABLE and getattr(part, "momentum", 0) is not None for part in _parts(model))
-        and not any(callable(value) for part in _parts(model) for value in vars(part).values())
-        and all(may_pass_over(module, type(module)) for module in model.modules())
-        and not any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in model.parameters())
-    )
+    def sequel(self) -> "Graph":
+        """One that is always replayed after this one, and so can share its memory."""
+        return Graph(self.graph.pool())
 
+    def record(self, work: Callable[[], Any]) -> Any:
+        # "thread_local" leaves a loader's thread free to pin memory meanwhile.
+        with torch.cuda.graph(self.graph, self.pool, torch.cuda.current_stream(), capture_error_mode="thread_local"):
+            result = work()
+        self.replay()  # capturing computes nothing
+        return result
 
-def _tables_of_settings(model: nn.Module) -> list[dict[Any, Any]]:
-    """The attributes of each part, and the dictionaries among them, which hold its children, tensors and hooks."""
-    attributes = [vars(part) for part in _parts(model)]
-    watched = ("_modules", "_parameters", "_buffers", *HOOKS)
-    return attributes + [table[name] for table in attributes for name in watched if name in table]
-
-
-def _values_in(tables: list[dict[Any, Any]]) -> list[Any]:
-    return list(itertools.chain.from_iterable(map(dict.values, tables)))
+    def replay(self) -> bool:
+        self.graph.replay()
+        return True

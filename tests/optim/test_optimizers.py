@@ -5,9 +5,8 @@ import torch
 from torch import nn
 
 from qnets import QuantDense, Sign
-from qnets.optim import AdaBelief, Bop, Muon
-from qnets.optim.adamw import AdamW
-from qnets.optim.recipe import default_loss
+from qnets.optim import AdaBelief, Bop, Muon, default_schedule
+from qnets.optim.schedule import TensorSchedule
 
 
 def test_adabelief_takes_the_papers_steps():
@@ -21,23 +20,6 @@ def test_adabelief_takes_the_papers_steps():
         s = 0.999 * s + 0.001 * (g - m) ** 2
         expected -= 0.1 * m / (1 - 0.9**step) / (s / (1 - 0.999**step)) ** 0.5
         assert weight.item() == pytest.approx(expected)
-
-
-@pytest.mark.parametrize("scaled", [False, True])
-def test_the_default_adamw_is_torchs(scaled):
-    def run(make):
-        torch.manual_seed(0)
-        layer, unused = nn.Linear(5, 3), nn.Parameter(torch.ones(2))
-        groups = [{"params": [layer.weight], "weight_decay": 0.3}, {"params": [layer.bias], "lr": 0.1, "amsgrad": True}]
-        optimizer, scaler = make([*groups, {"params": [unused]}]), torch.amp.GradScaler("cpu", enabled=scaled)
-        for step in range(4):
-            optimizer.zero_grad(set_to_none=step % 2 == 0)
-            scaler.scale(layer(torch.randn(4, 5)).square().sum()).backward()
-            scaler.step(optimizer)
-            scaler.update()
-        return layer.state_dict(), optimizer.state_dict()
-
-    torch.testing.assert_close(run(AdamW), run(lambda groups: torch.optim.AdamW(groups, fused=True)), rtol=0, atol=0)
 
 
 def test_bop_flips_as_larq_does():
@@ -92,10 +74,30 @@ def test_muon_steps_along_the_gradients_singular_vectors_evenly(shape):
     assert gains.square().sum() == pytest.approx(0.01 * weight.numel(), rel=1e-3)
 
 
-@pytest.mark.parametrize("one_hot", [False, True])
-def test_the_default_loss_is_torchs_smoothed_one(one_hot):
-    logits, labels = torch.randn(9, 5, requires_grad=True), torch.randint(5, (9,))
-    found = default_loss(logits, torch.eye(5)[labels] if one_hot else labels)
-    wanted = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.05)
-    torch.testing.assert_close(found, wanted)
-    torch.testing.assert_close(torch.autograd.grad(found, logits), torch.autograd.grad(wanted, logits))
+@pytest.mark.parametrize("rate", [0.1, torch.tensor(0.1)])
+def test_muon_steps_weights_of_one_shape_together_as_it_does_alone(rate):
+    shapes = [(8, 4, 3, 3), (40, 1, 2, 2), (8, 4, 3, 3), (8, 4, 3, 3)]
+    together = [nn.Parameter(torch.randn(shape)) for shape in shapes]
+    together[2].data = together[2].data.to(memory_format=torch.channels_last)
+    alone = copy.deepcopy(together)
+    optimizers = [Muon(together, rate, weight_decay=0.5), *(Muon([weight], 0.1, weight_decay=0.5) for weight in alone)]
+    for _ in range(3):
+        for size, pair in enumerate(zip(together[:3], alone[:3], strict=True)):
+            pair[0].grad = pair[1].grad = torch.randn_like(pair[0]) * 10**size
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(together, alone, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_the_schedule_in_tensors_is_the_default_one_and_resumes_from_it(power):
+    def optimizer():
+        return torch.optim.SGD([{"params": nn.Parameter(torch.ones(1)), "lr": rate} for rate in (1, 0.3)])
+
+    stock, ours = default_schedule(optimizer(), 50, power), TensorSchedule(optimizer(), 50, power)
+    for step in range(55):
+        if step == 20:
+            (ours := TensorSchedule(optimizer(), 50, power)).load_state_dict(stock.state_dict())
+        assert [float(group["lr"]) for group in ours.optimizer.param_groups] == pytest.approx(stock.get_last_lr())
+        for part in (stock.optimizer, stock, ours):
+            part.step()

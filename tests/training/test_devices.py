@@ -1,17 +1,18 @@
 """Device placement: on the meta device, where mixing devices or reading a value fails, and on a GPU if there is one."""
 
+import copy
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
 import qnets
-from qnets.layers import inspection
 from qnets.training import devices
 from qnets.training.arguments import optimizer_and_scheduler
-from qnets.training.epoch import Stepper
 from qnets.training.meter import Meter
 from qnets.training.ranks import ALONE
+from qnets.training.stepping import Stepper
 
 META = torch.device("meta")
 
@@ -20,12 +21,25 @@ META = torch.device("meta")
 @pytest.mark.parametrize("build", [qnets.models.mlp, qnets.models.mnist_cnn])
 def test_an_epoch_stays_on_the_device_and_reads_back_once(build, resident, digits, monkeypatch):
     reads = []
-    monkeypatch.setattr(Meter, "read", lambda meter, ranks=ALONE: reads.append(meter.rows) or (0, 0, meter.rows))
+    monkeypatch.setattr(Meter, "read", lambda meter, ranks=ALONE: reads.append(meter.counts.device))
     model, data = build().to(META), digits[0].sample(300).augmented()
     optimizer, teacher = torch.optim.Adam(model.parameters()), qnets.Teacher(build(False).to(META))
-    stepper = Stepper(model, model, optimizer, None, cross_entropy, teacher, META, False, ALONE)
-    stepper.run_epoch(data.to(META) if resident else data, len(data), 1, tqdm(disable=True))
-    assert reads == [300]
+    data = data.to(META) if resident else data
+    stepper = Stepper(model, data, optimizer, None, cross_entropy, teacher, META, False, None, ALONE)
+    stepper.run_epoch(1, 1, len(data), tqdm(disable=True))
+    assert reads == [META]
+    assert {int(state["step"]) for state in optimizer.state.values()} == {3}
+
+
+@pytest.mark.parametrize("default", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_torchs_default_device_does_not_matter(default, digits, tmp_path):
+    model, data = qnets.models.mnist_cnn(), digits[0].sample(300)
+    options = {"epochs": 1, "seed": 0, "device": "cpu", "record_flips": True}
+    expected = qnets.train_model(copy.deepcopy(model), data.split()[0].augmented(), **options)
+    with torch.device(default):
+        history = qnets.train_model(model, data.split()[0].augmented(), checkpoint=tmp_path / "run.pt", **options)
+        assert qnets.predict(model, data.x).device.type == "cpu"
+    assert history.losses == expected.losses
 
 
 def test_a_users_optimizer_state_follows_the_model(tiny, monkeypatch):
@@ -83,10 +97,60 @@ def test_the_whole_path_on_cuda(digits, streamed, tmp_path):
     assert len(qnets.plots.image_grid(x, y).axes) == 64
 
 
-def test_turning_tf32_off_leaves_both_of_torchs_flags_readable(monkeypatch):
-    monkeypatch.setattr(inspection, "device_of", lambda _: torch.device("cuda"))
-    monkeypatch.setattr(torch.amp, "is_autocast_available", lambda _: False)
-    with inspection.evaluating(None):
-        assert not torch.backends.cudnn.allow_tf32
-        assert torch.backends.cudnn.conv.fp32_precision != "tf32"
-    assert torch.backends.cudnn.allow_tf32
+@pytest.mark.gpu
+def test_cuda_as_the_default_device(digits):
+    with torch.device("cuda"):
+        model = qnets.models.mlp()
+        assert qnets.train_model(model, *digits, epochs=2).test_acc[-1] > 0.8
+        assert qnets.accuracy(qnets.freeze(model, digits[1].x), digits[1]) == qnets.accuracy(model, digits[1])
+
+
+@pytest.mark.gpu
+def test_a_layers_parts_are_all_on_its_device():
+    layer = qnets.QuantDense(8, 4, torch.nn.PReLU(), device="cuda")
+    assert layer(torch.randn(5, 8, device="cuda")).is_cuda
+
+
+@pytest.mark.gpu
+def test_an_expanded_batch_streams(tiny):
+    assert qnets.train_model(tiny, [(torch.randn(8).expand(6, 8), torch.arange(6) % 3)], epochs=1).epochs == 1
+
+
+@pytest.mark.gpu
+def test_pixels_and_levels_are_the_cpus_numbers():
+    data = qnets.data.Batches(torch.arange(256, dtype=torch.uint8).view(-1, 1, 1, 1), torch.zeros(256))
+    pixels = next(iter(data))[0]
+    assert torch.equal(next(iter(data.to("cuda")))[0].cpu(), pixels)
+    for bits in range(1, 9):
+        assert torch.equal(qnets.DoReFa(bits)(pixels.cuda()).cpu(), qnets.DoReFa(bits)(pixels))
+
+
+@pytest.mark.gpu
+def test_whole_sums_stay_whole_whichever_algorithm_cudnn_picks(digits):
+    convolutions = [qnets.QuantConv(inputs, 64, 3, padding=1, batchnorm=False) for inputs in (1, 64, 64)]
+    last = qnets.QuantDense(64 * 28 * 28, 10, batchnorm=False, output_quantizer=None)
+    model, x = torch.nn.Sequential(qnets.Binarize(), *convolutions, torch.nn.Flatten(), last), digits[1].x
+    expected = qnets.predict(qnets.freeze(model, x), x)
+    assert torch.equal(qnets.predict(model.cuda(), x), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_predictable", [False, True])
+def test_a_compiled_run_on_cuda_learns(digits, is_predictable):
+    model = qnets.models.mnist_cnn()
+    model = model if is_predictable else type("Own", (torch.nn.Sequential,), {})(*model)
+    assert qnets.train_model(model, *digits, epochs=3, compile=True).test_acc[-1] > 0.85
+
+
+@pytest.mark.gpu
+def test_runs_on_cuda_resume_on_either_device_and_keep_no_memory(digits, tmp_path):
+    for epochs, device in enumerate(["cuda", "cpu", "cuda"], 1):
+        history = qnets.train_model(
+            qnets.models.mlp(), *digits, epochs=epochs, device=device, checkpoint=tmp_path / "a"
+        )
+    assert history.test_acc[-1] > 0.8
+    reserved = []
+    for _ in range(4):
+        qnets.train_model(qnets.models.mlp(), *digits, epochs=2)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= reserved[1] + 2**25

@@ -1,14 +1,18 @@
-"""A replayed run against one that calls the model at each step."""
+"""A replayed run against one that calls the model at each step: from a tape, a stand-in for a graph, and a real one."""
 
 import copy
 
 import pytest
 import torch
+from stand_in_graph import stand_in_for_cuda_graphs
 from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import qnets
-from qnets import Binarize, PolynomialSTE, QuantDense, Sign
-from qnets.training import replay
+from qnets import Binarize, PolynomialSTE, QuantConv, QuantDense, Sign, StochasticSTE
+from qnets.data import Batches
+from qnets.training import compiling, replay
 
 NETWORKS = {
     "mlp": lambda: qnets.models.mlp(inputs=90, hidden=50),
@@ -23,68 +27,160 @@ NETWORKS = {
 }
 
 
+GRAPHED = {
+    "cnn": lambda: qnets.models.mnist_cnn(),
+    "resnet": lambda: qnets.models.resnet(widths=(8, 16), depth=1, pooled_stem=True, in_channels=1),
+    "twin": lambda: qnets.models.resnet(False, widths=(8, 16), depth=1, in_channels=1),
+    "noisy": lambda: nn.Sequential(
+        QuantConv(1, 8, 5, torch.tanh, stride=3, output_quantizer=qnets.DoReFa(2, StochasticSTE(0.1))),
+        QuantConv(8, 8, 3, batchnorm=False, weight_quantizer=qnets.Scaled(Sign(), learned=True)),
+        nn.Flatten(),
+        nn.Dropout(0.2),
+        QuantDense(288, 10, weight_sparsifier=qnets.L0Gate(), output_quantizer=None),
+    ),
+}
+
+
+class Runs:
+    """Trains a model with replays and its copy without, and counts the stages that were replayed."""
+
+    def __init__(self, monkeypatch, device):
+        self.monkeypatch, self.device = monkeypatch, device
+
+    def replays(self, model, data, options=lambda model: {}, **common):
+        twin, found, original = copy.deepcopy(model), [], replay._Recorded.replay
+        common = {"epochs": 1, "seed": 0, "settle": False, "device": self.device} | common
+
+        def counted(stage, inputs):
+            found.append((original(stage, inputs), torch.is_grad_enabled()))
+            return found[-1][0]
+
+        self.monkeypatch.setattr(replay._Recorded, "replay", counted)
+        history = qnets.train_model(model, data, **common, **options(model))
+        self.monkeypatch.setattr(replay.Replay, "_may_record", lambda *_: False)
+        expected = qnets.train_model(twin, data, **common, **options(twin))
+        torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+        assert (history.losses, history.train_acc) == (expected.losses, expected.train_acc)
+        self.in_evaluation = found.count((True, False))
+        return found.count((True, True))
+
+
+@pytest.fixture(params=["tape", "stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def runs(request, monkeypatch):
+    if request.param == "stand-in":
+        with stand_in_for_cuda_graphs(monkeypatch):
+            yield Runs(monkeypatch, "cpu")
+    else:
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            yield Runs(monkeypatch, "cuda" if request.param == "cuda" else "cpu")
+
+
+graphs_only = pytest.mark.parametrize("runs", ["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+tape_only = pytest.mark.parametrize("runs", ["tape"], indirect=True)
+
+
 def some_batches(count=6):
+    """Of six steps, the first is eager, the second is recorded, and four are replayed."""
     return [(torch.randn(48, 90), torch.randint(10, (48,))) for _ in range(count)]
 
 
-def assert_same_as_direct(monkeypatch, model, data, options=lambda model: {}):
-    """Returns how many passes were replayed."""
-    twin, replays, original = copy.deepcopy(model), [], replay._replay
-    monkeypatch.setattr(replay, "_replay", lambda tape: replays.append(original(tape)) or replays[-1])
-    qnets.train_model(model, data, epochs=1, seed=0, settle=False, device="cpu", **options(model))
-    monkeypatch.setattr(replay, "MOST_ELEMENTS", 0)
-    qnets.train_model(twin, data, epochs=1, seed=0, settle=False, device="cpu", **options(twin))
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
-    return sum(replays)
-
-
 @pytest.mark.parametrize("name", NETWORKS)
-def test_weights_and_statistics_are_the_same(monkeypatch, name):
+def test_all_three_stages_are_replayed_around_a_short_last_batch(runs, name):
     data = [*some_batches(), (torch.randn(20, 90), torch.randint(10, (20,)))]
-    assert assert_same_as_direct(monkeypatch, NETWORKS[name](), data) == 10
+    assert runs.replays(NETWORKS[name](), data, epochs=2) == 3 * (4 + 6)
+    assert runs.in_evaluation == 2 * (4 + 6 + 6)
 
 
+@graphs_only
+@pytest.mark.parametrize("recipe", [None, qnets.optim.MuonRecipe()])
+@pytest.mark.parametrize("name", GRAPHED)
+def test_batching_augmentation_and_either_recipe_go_inside(runs, name, recipe, digits):
+    data = Batches(digits[0].x[:81], digits[0].y[:81], 16, shuffle=True).augmented()
+    assert (
+        runs.replays(GRAPHED[name](), data, epochs=2, optimizer=recipe, bfloat16=name == "twin", settle=True) == 3 * 6
+    )
+
+
+@tape_only
 @pytest.mark.parametrize("name", NETWORKS)
-def test_weights_may_be_stored_transposed(monkeypatch, name):
+def test_weights_may_be_stored_transposed(runs, name):
     model = NETWORKS[name]()
     for weight in (weight for weight in model.parameters() if weight.ndim == 2):
         weight.data = weight.data.T.contiguous().T
-    assert assert_same_as_direct(monkeypatch, model, some_batches()) == 10
+    assert runs.replays(model, some_batches()) == 12
 
 
-@pytest.mark.parametrize("options", [{"bfloat16": True}, {"teacher": nn.Linear(90, 10)}])
-def test_the_default_recipe_with_options(monkeypatch, options):
-    replays = assert_same_as_direct(monkeypatch, NETWORKS["mlp"](), some_batches(), lambda _: options)
-    assert replays == (10 if "teacher" in options else 0)
+def test_a_teacher_goes_inside(runs):
+    assert runs.replays(NETWORKS["mlp"](), some_batches(), teacher=nn.Linear(90, 10)) == 12
 
 
-def test_hooks_on_gradients_run():
-    model, seen = NETWORKS["mlp"](), []
-    model[2].weight.register_post_accumulate_grad_hook(seen.append)
-    qnets.train_model(model, some_batches(), epochs=1, device="cpu")
-    assert len(seen) == 6
+@tape_only
+def test_a_tape_takes_no_autocast(runs):
+    assert runs.replays(NETWORKS["mlp"](), some_batches(), bfloat16=True) == 0
 
 
+@tape_only
 @pytest.mark.parametrize("value", [0.0, 0.5])
-def test_a_later_batch_may_hold_more_than_signs(monkeypatch, value):
+def test_a_later_batch_may_hold_more_than_signs(runs, value):
     data = [(x.sign(), y) for x, y in some_batches()]
     data[3][0][-1, -1] = value
-    model = nn.Sequential(QuantDense(90, 40), QuantDense(40, 10, output_quantizer=None))
-    assert assert_same_as_direct(monkeypatch, model, data) == 4
+    assert runs.replays(nn.Sequential(QuantDense(90, 40), QuantDense(40, 10, output_quantizer=None)), data) == 3
 
 
-def test_falling_back_draws_no_noise_twice(monkeypatch):
-    data = [(x if number == 3 else x.abs(), y) for number, (x, y) in enumerate(some_batches())]
-    model = nn.Sequential(nn.Dropout(0.1), QuantDense(90, 10, input_quantizer=qnets.Ternary(), output_quantizer=None))
-    assert assert_same_as_direct(monkeypatch, model, data) == 4
+@tape_only
+def test_falling_back_moves_no_statistic_and_draws_no_noise_twice(runs):
+    last = QuantDense(90, 10, input_quantizer=qnets.Ternary(), output_quantizer=None)
+    model = nn.Sequential(nn.Dropout(0.1), nn.BatchNorm1d(90), last)
+    nn.init.constant_(model[1].bias, 3)
+    data = [(torch.rand(48, 90), y) for _, y in some_batches()]
+    data[3][0][0] = -100
+    assert runs.replays(model, data) == 3
 
 
-def test_an_optimizer_may_keep_its_gradients(monkeypatch):
+def test_a_users_optimizer_stays_outside_and_may_keep_its_gradients(runs):
     class Keeping(torch.optim.SGD):
         def zero_grad(self):
             super().zero_grad(set_to_none=False)
 
-    assert assert_same_as_direct(monkeypatch, NETWORKS["mlp"](), some_batches(), lambda _: {"optimizer": Keeping}) == 10
+    assert runs.replays(NETWORKS["mlp"](), some_batches(), optimizer=Keeping) == 2 * 4
+
+
+def test_a_users_loss_stays_outside_and_may_read_values_and_parameters(runs):
+    def options(model):
+        seen = []
+
+        def loss(logits, y):
+            seen.append(logits.max().item())
+            return cross_entropy(logits / model.temperature, y) + model[2].weight.square().mean() * len(seen)
+
+        return {"loss": loss}
+
+    model = NETWORKS["mlp"]()
+    model.temperature = nn.Parameter(torch.ones(()))
+    assert runs.replays(model, some_batches(), options) == 2 * 4
+
+
+def test_a_loss_that_takes_derivatives_gets_the_real_graph(runs):
+    def options(model):
+        def loss(logits, y):
+            value = cross_entropy(logits, y)
+            if not logits.requires_grad:
+                return value
+            return value / torch.autograd.grad(value, model[2].weight, retain_graph=True)[0].norm()
+
+        return {"loss": loss}
+
+    assert runs.replays(NETWORKS["mlp"](), some_batches(), options) == 0
+
+
+def test_a_users_module_is_never_frozen_on_a_guess(runs):
+    class Counting(nn.Module):
+        calls = iter(range(1, 999))
+
+        def forward(self, x):
+            return x + 0 * next(self.calls)
+
+    assert runs.replays(nn.Sequential(Counting(), NETWORKS["mlp"]()), some_batches()) == 0
 
 
 CHANGES = {
@@ -93,31 +189,133 @@ CHANGES = {
     "mode": lambda layer: layer.norm.eval(),
     "frozen": lambda layer: layer.norm.bias.requires_grad_(False),
     "storage": lambda layer: setattr(layer.weight, "data", -layer.weight.data),
+    "limits": lambda layer: setattr(layer, "weight_lims", (-0.08, 0.08)),
     "hook": lambda layer: layer.register_forward_hook(lambda _, x, y: -y),
+    "backward hook": lambda layer: layer.register_full_backward_pre_hook(lambda _, gradients: (-gradients[0],)),
+    "gradient hook": lambda layer: layer.weight.register_hook(torch.neg),
+    "accumulation hook": lambda layer: layer.weight.register_post_accumulate_grad_hook(
+        lambda weight: setattr(weight, "grad", -weight.grad)
+    ),
 }
 
 
+class Changing(list):
+    """Batches that call `change` within the first epoch of each run that trains one of these models."""
+
+    def __init__(self, batches, change):
+        super().__init__(batches)
+        self.change, self.models = change, []
+
+    def __iter__(self):
+        for number, batch in enumerate(super().__iter__()):
+            if number == 3 and self.models and self.models[-1].training:
+                self.change(self.models.pop())
+            yield batch
+
+    def options(self, model):
+        self.models.append(model)
+        return {}
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_between_steps_takes_effect(monkeypatch, change):
-    def options(model):
-        def factor(step):
-            if step == 2:
-                CHANGES[change](model[1])
-            return 1
-
-        return {"scheduler": lambda made: torch.optim.lr_scheduler.LambdaLR(made, factor), "schedule_by": "batch"}
-
+def test_a_change_between_steps_takes_effect(runs, change):
+    data = Changing(some_batches(7), lambda model: CHANGES[change](model[1]))
     model = nn.Sequential(Binarize(), QuantDense(90, 40), QuantDense(40, 10, output_quantizer=None))
-    assert assert_same_as_direct(monkeypatch, model, some_batches(), options) == 2
+    assert runs.replays(model, data, data.options) == (3 if "hook" in change else 6)
 
 
-def test_the_loss_may_use_the_parameters(monkeypatch):
-    def options(model):
-        def loss(logits, y):
-            return nn.functional.cross_entropy(logits / model.temperature, y) + model[2].weight.square().mean()
+@pytest.mark.parametrize("register", [nn.modules.module.register_module_forward_hook, register_optimizer_step_pre_hook])
+def test_a_hook_for_all_is_called_from_the_step_that_adds_it(runs, register):
+    model, handles, calls = NETWORKS["mlp"](), [], []
 
-        return {"loss": loss}
+    def note(caller, *_):
+        calls.append(model.training and (caller is model or isinstance(caller, torch.optim.Optimizer)))
 
-    model = NETWORKS["mlp"]()
-    model.temperature = nn.Parameter(torch.ones(()))
-    assert assert_same_as_direct(monkeypatch, model, some_batches(), options) == 10
+    data = Changing(some_batches(9), lambda _: handles.append(register(note)))
+    qnets.train_model(model, data, epochs=1, device=runs.device, **data.options(model))
+    handles[0].remove()
+    assert sum(calls) == 6
+
+
+def test_saved_tensors_reach_their_hooks(runs):
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved):
+        assert runs.replays(NETWORKS["mlp"](), some_batches()) == 0
+
+
+def test_a_callback_may_change_the_data(runs):
+    x, y = torch.randn(192, 90), torch.randint(10, (192,))
+    data = Batches(x, y, 32).to(runs.device)
+    labels = data.y
+
+    def options(_):
+        data.y = labels
+        return {"callback": lambda _: setattr(data, "y", labels.flip(0))}
+
+    assert runs.replays(NETWORKS["mlp"](), data, options, epochs=2, train_rows=64) > 0
+
+
+def test_a_setting_that_changes_every_other_step_is_seldom_recorded(runs, monkeypatch):
+    model, recordings, begin = NETWORKS["mlp"](), [], replay.Replay._new_recording
+    monkeypatch.setattr(
+        replay.Replay, "_new_recording", lambda *given: recordings.append(torch.is_grad_enabled()) or begin(*given)
+    )
+
+    def factor(step):
+        if step % 2:
+            model[2].weight_quantizer.threshold += 1e-4
+        return 1
+
+    schedule = {"scheduler": lambda made: torch.optim.lr_scheduler.LambdaLR(made, factor), "schedule_by": "batch"}
+    qnets.train_model(model, some_batches(40), epochs=1, device=runs.device, **schedule)
+    assert sum(recordings) == 2
+
+
+@pytest.fixture
+def compiled_calls(monkeypatch):
+    """torch.compile's calls, by batch size."""
+    calls = []
+    monkeypatch.setattr(torch, "compile", lambda model, **_: lambda x: calls.append(len(x)) or model(x))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("choice", "is_cuda", "seconds", "calls"),
+    [(True, False, 1e9, 30), (False, True, 0, 0), (None, False, 0, 0), (None, True, 1e9, 0), (None, True, 0, 7)],
+)
+def test_a_run_is_compiled_when_asked_or_when_it_is_long(
+    choice, is_cuda, seconds, calls, compiled_calls, monkeypatch, capsys
+):
+    monkeypatch.setattr(compiling, "gains_from_compiling", lambda _: is_cuda)
+    monkeypatch.setattr(compiling, "SECONDS_THAT_REPAY", seconds)
+    monkeypatch.setattr(replay, "MOST_TAPED", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    data = [*some_batches(30), (torch.randn(20, 90), torch.randint(10, (20,)))]
+    qnets.train_model(NETWORKS["mlp"](), data, epochs=1, device="cpu", compile=choice)
+    assert compiled_calls == [48] * calls
+    assert ("compil" in capsys.readouterr().err) == bool(calls)
+
+
+@graphs_only
+def test_a_compiled_model_is_warmed_up_and_recorded_anew(runs, compiled_calls, monkeypatch):
+    monkeypatch.setattr(compiling, "gains_from_compiling", lambda _: True)
+    monkeypatch.setattr(compiling, "SECONDS_THAT_REPAY", 0)
+    assert runs.replays(NETWORKS["mlp"](), some_batches(30)) == 3 * (30 - 4)
+    assert len(compiled_calls) == 2 + 7  # the second run calls it at each step
+
+
+def test_a_run_that_cannot_compile_goes_on_without(monkeypatch):
+    def broken(*_):
+        raise OSError("no compiler")
+
+    model, data, compile = NETWORKS["mlp"](), some_batches(), torch.compile
+    expected = qnets.train_model(copy.deepcopy(model), data, epochs=1, seed=0, device="cpu").losses
+    monkeypatch.setattr(torch, "compile", lambda model, **options: compile(model, backend=broken, **options))
+    assert qnets.train_model(model, data, epochs=1, seed=0, device="cpu", compile=True).losses == expected
+
+
+def test_a_hook_is_called_though_the_model_was_compiled_before_it(compiled_calls):
+    model, calls = NETWORKS["mlp"](), []
+    data = Changing(some_batches(7), lambda _: model[2].register_forward_hook(lambda *_: calls.append(model.training)))
+    qnets.train_model(model, data, epochs=1, device="cpu", compile=True, **data.options(model))
+    assert (len(compiled_calls), sum(calls)) == (3, 4)

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,11 +21,20 @@ _current = _Current()
 
 
 class Tape(TorchDispatchMode):
-    """The CPU's form of a CUDA graph. It notes torch's operations, and qnets' kernels put themselves on it."""
+    """The CPU's form of a CUDA graph. It notes torch's operations, and qnets' kernels put themselves on it.
 
-    def __init__(self) -> None:
+    Args:
+        undoes: Tensors that a replay changes, and must put back if it stops part way.
+    """
+
+    def __init__(self, undoes: Sequence[Tensor] = ()) -> None:
         super().__init__()
+        self.kept = [(tensor.detach().numpy(), tensor.detach().numpy().copy()) for tensor in undoes]
         self.calls: list[tuple[Callable[[], Any], Any]] = []  # each with the answer that it must give again
+
+    def sequel(self) -> "Tape":
+        """One for work that follows this one's, and does not depend on values."""
+        return Tape()
 
     def record(self, work: Callable[[], Any]) -> Any:
         """Does the work, and returns its result, whose tensors each replay fills anew."""
@@ -38,8 +47,16 @@ class Tape(TorchDispatchMode):
 
     @torch.no_grad()
     def replay(self) -> bool:
-        """It stops, with False, where the values call for other kernels: at a first zero among signs, say."""
-        return all(call() == answer for call, answer in self.calls)
+        """False, with all as it was, if the values call for other kernels: at a first zero among signs, say."""
+        randomness = torch.get_rng_state()
+        for values, before in self.kept:
+            before[...] = values
+        if all(call() == answer for call, answer in self.calls):
+            return True
+        for values, before in self.kept:
+            values[...] = before
+        torch.set_rng_state(randomness)
+        return False
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = functools.partial(operation, *args, **kwargs or {})

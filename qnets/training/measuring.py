@@ -1,7 +1,6 @@
 """Measuring a model after each epoch."""
 
 import time
-from dataclasses import dataclass
 
 from torch import Tensor, nn
 
@@ -10,20 +9,18 @@ from qnets.layers.inspection import check_finite, evaluating
 from qnets.training.feeding import Data, Sample
 from qnets.training.history import History
 from qnets.training.meter import Loss
-from qnets.training.metrics import evaluate
+from qnets.training.metrics import Evaluator
 from qnets.training.ranks import Ranks
 
 
-@dataclass
-class Recorder:
+class Measuring:
     """Adds an epoch to a history: `begin` before it, and `end` after."""
 
-    model: nn.Module
-    train: Sample
-    test: Data | None
-    loss: Loss
-    ranks: Ranks
-    records_flips: bool
+    def __init__(
+        self, model: nn.Module, train: Sample, test: Data | None, loss: Loss, ranks: Ranks, records_flips: bool
+    ) -> None:
+        self.model, self.train, self.test, self.ranks, self.records_flips = model, train, test, ranks, records_flips
+        self.evaluate = Evaluator(model, loss, ranks, replays=True)
 
     def begin(self) -> None:
         self.started, self.weights_before = time.perf_counter(), self._quantized_weights()
@@ -35,8 +32,8 @@ class Recorder:
         """
         self.ranks.align_buffers(self.model)
         check_finite(self.model)
-        train_loss, train_acc, rows = evaluate(self.model, self.train, self.loss, "the training data", self.ranks)
-        tested = None if self.test is None else evaluate(self.model, self.test, self.loss, "the test data", self.ranks)
+        train_loss, train_acc, rows = self.evaluate(self.train, "the training data")
+        tested = None if self.test is None else self.evaluate(self.test, "the test data")
         changed = {name: now != self.weights_before[name] for name, now in self._quantized_weights().items()}
         flips = {name: float(mask.float().mean()) for name, mask in changed.items()}
 

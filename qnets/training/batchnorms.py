@@ -1,0 +1,37 @@
+"""Which batchnorms a run moves, and measuring theirs anew at its end."""
+
+from torch import nn
+
+from qnets.layers.inspection import evaluating
+from qnets.torch_internals import BatchNorm
+from qnets.training.feeding import Data, Sample
+from qnets.training.metrics import arranged
+
+SETTLING_ROWS = 20_000
+
+
+def start_training(model: nn.Module) -> None:
+    """`model.train()`, but a batchnorm that was put in evaluation mode apart from its parent stays frozen."""
+    children = [child for parent in model.modules() if parent.training for child in parent.children()]
+    frozen = [child for child in children if isinstance(child, BatchNorm) and not child.training]
+    model.train()
+    for norm in frozen:
+        norm.eval()
+
+
+def settle_batchnorms(model: nn.Module, train: Data) -> None:
+    """Replaces the running averages, which trail weights that flip, with the final weights' own. Frozen ones stay."""
+    start_training(model)
+    norms = [norm for norm in model.modules() if isinstance(norm, BatchNorm) and norm.training and norm.momentum != 0]
+    momenta, rows = [norm.momentum for norm in norms], 0
+    try:
+        with evaluating(model):
+            for x, _ in arranged(model, Sample(train, SETTLING_ROWS)) if norms else ():
+                if len(x) > 1:
+                    rows += len(x)
+                    for norm in norms:
+                        norm.training, norm.momentum = True, len(x) / rows  # a mean in which each row counts once
+                    model(x)
+    finally:
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum

@@ -1,0 +1,144 @@
+"""The training step, and one pass over the training data."""
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from tqdm.auto import tqdm
+
+from qnets.backends.cpu.memory_order import ordered_like
+from qnets.optim.schedule import TensorSchedule
+from qnets.torch_internals import OPTIMIZER_HOOK_TABLES
+from qnets.training.batchnorms import start_training
+from qnets.training.compiling import Compiling
+from qnets.training.devices import best_layout
+from qnets.training.distillation import Teacher
+from qnets.training.feeding import Data, Feed
+from qnets.training.meter import Loss, Meter
+from qnets.training.ranks import ALONE, Ranks, shards_itself
+from qnets.training.replay import Replay, is_graphed
+
+STEPS_A_LOOK = 16  # between the bar's figures
+
+
+@dataclass
+class Stepper:
+    """A step has three stages: forward, learn and update. Those whose Python is predictable are replayed.
+
+    `schedule` is one that steps by batch. A `TensorSchedule` comes only with a recipe's optimizer.
+    """
+
+    model: nn.Module
+    train: Data
+    optimizer: Optimizer
+    schedule: Any
+    loss: Loss
+    teacher: Teacher | None
+    device: torch.device
+    bfloat16: bool
+    compile: bool | None
+    ranks: Ranks
+
+    def __post_init__(self) -> None:
+        replica = self.ranks.wrap(self.model)
+        self.passes = Compiling(replica, self.compile, self.ranks.first)
+        self.meter = Meter(self.model, self.loss, self.device)
+        self.replay = Replay(replica, *self.meter.modules, *([self.teacher.model] if self.teacher else []))
+        self.replay.is_allowed = is_graphed(self.device) or not (self.compile or self.bfloat16)  # a tape sees neither
+        self.sharing = ALONE if shards_itself(self.train) else self.ranks
+        self.feed = Feed(self.train, self.device)
+        self.arrange: Callable[[Tensor], Tensor] | None = None
+
+    def run_epoch(self, epoch: int, epochs: int, steps: int, bar: tqdm) -> None:
+        start_training(self.model)
+        self.meter.start(f"the training data in epoch {epoch}")
+        is_live = self.device.type == "cpu" and not bar.disable  # reading would make an accelerator wait
+        for done, inputs in enumerate(self.feed.inputs(steps, least=2 * self.sharing.count)):
+            if len(inputs[0]) < self.sharing.count:
+                raise ValueError(
+                    f"a batch of {len(inputs[0])} rows cannot be shared among {self.ranks.count} processes"
+                )
+            if self.feed.has_changed() | self.passes.consider(self.device, (epochs - epoch + 1) * steps - done):
+                self.replay.forget()
+            if self.passes.note == "compiling":
+                bar.set_postfix_str("compiling")
+            self._step(inputs)
+            if done % STEPS_A_LOOK == 0:
+                figures = ["loss {:.3f}, accuracy {:.1%}".format(*self.meter.read())] if is_live else []
+                bar.set_postfix_str(", ".join(filter(None, [*figures, self.passes.note])), refresh=False)
+            bar.update()
+        self.optimizer.zero_grad()
+        self.meter.read(self.ranks)
+
+    def _step(self, inputs: tuple[Tensor, ...]) -> None:
+        replay = self.replay
+        x, y, logits, taught = replay.begin(self._forward, *inputs)
+        judge = functools.partial(self._judge, x, y, taught, len(inputs[0]))
+        if replay.is_on and self.meter.is_predictable:
+            gradients = replay.stage("learn", lambda: self._gradients(judge(logits)))
+            self.meter.check()
+            has_hooks = sum(map(len, OPTIMIZER_HOOK_TABLES)) > 1  # other than the one that clips
+            if isinstance(self.schedule, TensorSchedule) and not has_hooks:
+                return replay.stage("update", lambda: self._update_from(gradients))
+            self.optimizer.zero_grad()
+        else:
+            self.optimizer.zero_grad()
+            gradients = self._learn_outside(judge, logits)
+            self.meter.check()
+        for weight, gradient in gradients.items():  # copies, since a user's optimizer may keep them
+            weight.grad = gradient.clone() if weight.grad is None else weight.grad.add_(gradient)
+        self._update()
+
+    def _learn_outside(self, judge: Callable[[Tensor], Tensor], logits: Tensor) -> dict[Any, Tensor]:
+        """Runs the loss and autograd. In a replayed step that stops at the logits, and the rest is returned."""
+        if self.replay.is_on:
+            judge((leaf := logits.detach().requires_grad_()).clone()).backward()
+            to_logits = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+            return self.replay.stage("backward", functools.partial(self._gradients, logits), to_logits)
+        passes: list[Tensor] = []
+        if isinstance(logits, Tensor) and logits.requires_grad and not self.meter.is_predictable:
+            logits.register_hook(passes.append)
+        loss = judge(logits)
+        self.replay.is_allowed &= not passes  # a loss that takes derivatives itself needs the real graph
+        loss.backward()
+        return {}
+
+    def _forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """This rank's rows, their labels, their logits, and the teacher's."""
+        x, y = self.feed.load(*inputs)
+        self.arrange = self.arrange or best_layout(self.model, x)
+        x, y = self.arrange(self.sharing.share(x)), self.sharing.share(y)
+        # Autocast's cache would keep weights from before a graph was captured.
+        with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if self.bfloat16 else nullcontext():
+            logits = self.passes(x, self.replay.snapshot.has_hooks)
+        return x, y, logits, self.teacher.logits(x) if self.teacher else None
+
+    def _judge(self, x: Tensor, y: Tensor, taught: Tensor | None, all_rows: int, logits: Tensor) -> Tensor:
+        """Counts the batch, and returns what is to be minimized."""
+        loss = self.meter.add(x, logits, y)
+        if self.teacher and taught is not None:
+            loss = self.teacher.blend(loss, self.meter.scores(x, logits), taught)
+        if self.sharing.count > 1:
+            loss = loss * (self.sharing.count * len(x) / all_rows)  # each row counts the same when shares are uneven
+        return loss
+
+    def _gradients(self, output: Tensor, to_output: Tensor | None = None) -> dict[Any, Tensor]:
+        """By parameter, each in its parameter's memory order, as a fused optimizer reads it."""
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        found = zip(trained, torch.autograd.grad(output, trained, to_output, allow_unused=True), strict=True)
+        return {weight: ordered_like(part, weight.stride()) for weight, part in found if part is not None}
+
+    def _update_from(self, gradients: dict[Any, Tensor]) -> None:
+        for weight in self.model.parameters():
+            weight.grad = gradients.get(weight)
+        self._update()
+
+    def _update(self) -> None:
+        self.optimizer.step()
+        if self.schedule:
+            self.schedule.step()
