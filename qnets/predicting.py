@@ -95,20 +95,38 @@ def _columns(graph: Graph, table: Table, ignored: Sequence[str]) -> list[int]:
 
 def _are_bytes(graph: Graph, table: Table, columns: list[int], values: np.ndarray) -> bool:
     """Whether these numbers, of which some are above 1, are pixels that the model takes divided by 255."""
-    if graph.pixels or all(re.fullmatch(r"pixel\d+", name_key(table.name(column))) for column in columns):
+    is_named = all(re.fullmatch(r"pixel\d+", name_key(table.name(column))) for column in columns)
+    if graph.pixels or not (is_named or len(graph.input_shape) == 3):
+        return graph.pixels
+    if _white(graph) == 1 and (graph.example_range or is_named):
         return True
-    if len(graph.input_shape) == 3 and not table.header and np.isin(values, range(256)).all():
-        raise ValueError(
-            f"{table.path} may hold bytes, and the model does not say whether it takes them divided by 255; "
-            "name the columns pixel0, pixel1, … if it does, and anything else if not"
-        )
+    # Bytes far above anything in the example would have needed a scaling that the model does not record.
+    if values.max() > 8 * max(graph.example_range, default=0) and (values == values.round().clip(0, 255)).all():
+        raise ValueError(f"{table.path} may hold bytes, but {_unknown_scale(graph)}")
     return False
+
+
+def _white(graph: Graph) -> int | None:
+    """The number that stands for a white pixel, by the example's range: 1, 255, or None if it is neither."""
+    low, high = graph.example_range or (0, 1)
+    if -0.1 <= low <= high <= 1.1:  # resampling overshoots a little
+        return 1
+    return 255 if low >= 0 and 128 <= high <= 255 else None
+
+
+def _unknown_scale(graph: Graph) -> str:
+    cause = "the model does not record the range of its example"
+    if graph.example_range:
+        cause = "the model was frozen on numbers from {:.3g} to {:.3g}".format(*graph.example_range)
+    return f"{cause}, so the pixels' scaling is unknown; freeze it on real images in [0, 1], with any Normalize inside"
 
 
 def _images(graph: Graph, paths: list[Path]) -> Iterator[np.ndarray]:
     if len(graph.input_shape) != 3 or graph.input_shape[0] not in (1, 3):
         raise ValueError(f"the model takes the shape {graph.input_shape}, which is not a grey or a colour image's")
+    if not graph.pixels and _white(graph) is None:
+        raise ValueError(_unknown_scale(graph))
     channels, height, width = graph.input_shape
     for start in range(0, len(paths), IMAGES_AT_ONCE):
         pixels = read_images(paths[start : start + IMAGES_AT_ONCE], (height, width), channels)
-        yield pixels if graph.pixels else pixels / np.float32(255)
+        yield pixels if graph.pixels else pixels / np.float32(255 if _white(graph) == 1 else 1)

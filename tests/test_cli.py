@@ -49,11 +49,9 @@ def test_compare_on_a_folder(digits):
 
 
 @pytest.mark.parametrize("header", [False, True])
-def test_predict_on_csv(header, packed, trained_mlp, digits):
+def test_predict_on_csv(header, packed, digits):
     rows = digits[1].x[:20].flatten(1).tolist()
-    if not header:
-        qnets.freeze(trained_mlp, digits[1].x, classes=CLASSES).save("net.qnet")
-    else:
+    if header:
         rows = [["id", *(f"pixel{n}" for n in reversed(range(784)))], *([7, *row[::-1]] for row in rows)]
     Path("in.csv").write_text("\n".join(",".join(map(str, row)) for row in rows))
     assert main(["predict", "net.qnet", "in.csv", "-o", "out.csv"]) == 0

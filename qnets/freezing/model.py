@@ -52,6 +52,7 @@ def freeze(
         check_finite(model)
         with evaluating(model), plain_torch():
             graph = _lowered(model, probes(example), pixels=example.dtype == torch.uint8)
+            graph = replace(graph, example_range=_range_of(example))
             packed = PackedModel(replace(graph, classes=class_names(classes), features=class_names(features)))
             check_predictions(PackedModel(graph), model, example)
     return packed
@@ -67,6 +68,12 @@ def _lowered(model: nn.Module, rows: torch.Tensor, pixels: bool) -> Graph:
     nodes = _needed(builder.nodes, last)
     missing = lowering.takes_missing and all(isinstance(node, Threshold) for node in nodes if 0 in node.inputs)
     return Graph(builder.values[0].shape, nodes, pixels, missing)
+
+
+def _range_of(example: torch.Tensor) -> tuple[float, ...]:
+    """The least and greatest number, or nothing for an example of zeros, which tells nothing."""
+    ends = tuple(map(float, example.nan_to_num(0, 0, 0).aminmax()))
+    return ends if any(ends) else ()
 
 
 def _needed(nodes: list[Node], last: int) -> tuple[Node, ...]:

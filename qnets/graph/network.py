@@ -22,6 +22,7 @@ class Graph:
         missing: Whether the input may hold NaN, for a missing feature.
         classes: The names of the outputs, if known.
         features: The names of the input's elements, in order, if known.
+        example_range: The least and greatest number in the example, if known. It tells how to scale images.
         values: The input, then each node's output.
     """
 
@@ -31,11 +32,14 @@ class Graph:
     missing: bool = False
     classes: tuple[str, ...] = ()
     features: tuple[str, ...] = ()
+    example_range: tuple[float, ...] = ()
     values: tuple[Value, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         require(1 <= len(self.nodes) <= MAX_NODES, f"a graph has 1 to {MAX_NODES} nodes, not {len(self.nodes)}")
         require(type(self.pixels) is type(self.missing) is bool, "the input's kind is not valid")
+        is_range = len(self.example_range) in (0, 2) and all(type(end) is float for end in self.example_range)
+        require(is_range, "the example's range is not valid")
         values = [input_value(self.input_shape, self.pixels)]
         elements = weights = 0
         for node in self.nodes:

@@ -30,6 +30,7 @@ from qnets.graph.nodes import (
 
 VERSION, READABLE = "2", ("1", "2")  # format 2 only adds to format 1
 MAX_FILE_BYTES, MAX_JSON_BYTES = 2**31, 2**23
+HEADER = "input_shape", "pixels", "missing", "classes", "features", "example_range"
 NODES = {kind.__name__: kind for kind in (Activation, Affine, Conv, Dense, Join, Pool, Reshape, Threshold)}
 
 
@@ -37,7 +38,7 @@ def save(graph: Graph, path: StrPath) -> None:
     """Writes a graph. An existing file is replaced only by a whole new one."""
     tensors: dict[str, np.ndarray] = {}
     nodes = [_describe(node, str(index), tensors) for index, node in enumerate(graph.nodes)]
-    header = {name: getattr(graph, name) for name in ("input_shape", "pixels", "missing", "classes", "features")}
+    header = {name: getattr(graph, name) for name in HEADER}
     text = json.dumps(header | {"nodes": nodes}, separators=(",", ":"))
     require(len(text) <= MAX_JSON_BYTES, f"the graph's description is past the limit of {MAX_JSON_BYTES} bytes")
     content = serialize(tensors, {"qnet_version": VERSION, "graph": text, "sha256": _digest(text, tensors)})

@@ -4,6 +4,7 @@ import io
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import qnets
@@ -170,8 +171,20 @@ def test_only_pixels_are_rescaled(written):
     np.testing.assert_allclose(given(written("pixel1,pixel0\n51,255\n"), example=unit), [[1, 0.2]])
     assert given(written("a,b\n51,255\n"), example=unit * 255).tolist() == [[51, 255]]
     assert given(written("51,255\n")).tolist() == [[51, 255]]
-    with pytest.raises(ValueError, match="may hold bytes"):
-        given(written("51,255\n"), example=unit)
+    assert given(written("pixel0,pixel1\n51,255\n"), example=unit * 255).tolist() == [[51, 255]]
+    np.testing.assert_allclose(given(written("255,51\n"), example=unit), [[1, 0.2]])
+    for example in unit * 0, unit * 3 - 1:
+        with pytest.raises(ValueError, match="may hold bytes"):
+            given(written("51,255\n"), example=example)
+
+
+def test_images_are_scaled_as_the_example_was(tmp_path):
+    Image.fromarray(np.uint8([[255, 51]])).save(path := tmp_path / "x.png")
+    unit = torch.linspace(0, 1, 16).view(8, 1, 1, 2)
+    np.testing.assert_allclose(given(path, example=unit), [[1, 0.2]])
+    assert given(path, example=unit * 255).tolist() == [[255, 51]]
+    with pytest.raises(ValueError, match="from -1 to 1"):
+        given(path, example=unit * 2 - 1)
 
 
 @pytest.mark.parametrize("tail", [[], [nn.Sigmoid()], [nn.Sigmoid(), nn.Unflatten(1, (1, 1))]])
