@@ -79,6 +79,32 @@ class ReaderByHelper(nn.Module):
         return sum(project(layer, x) for layer in self.layers)
 
 
+class Borrower(nn.Module):
+    def forward(self, x, layer):
+        return x @ layer.weight.T
+
+
+class Lender(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.borrower = nn.Linear(8, 6), Borrower()
+
+    def forward(self, x):
+        return self.borrower(x, self.inner)
+
+
+def reader_by_closure():
+    def multiply(layer, x):
+        return x @ layer.weight.T
+
+    class Nameless(nn.Module):
+        def forward(self, x):
+            return sum(multiply(layer, x) for layer in self.children())
+
+    (model := Nameless()).inner = nn.Linear(8, 6)
+    return model
+
+
 class Twice(nn.GRUCell):
     def forward(self, x):
         return super().forward(x[:, 1], super().forward(x[:, 0]))
@@ -122,6 +148,7 @@ KINDS = {
     "Conv1D": lambda: Conv1D(6, 8),
     "reader": Reader,
     "reader by helper": ReaderByHelper,
+    "lender": Lender,
     "caster": Caster,
     "encoder": lambda: encoder(batch_first=True),
     "own attention": lambda: SelfAttention(8, 2),
@@ -212,6 +239,11 @@ def test_what_stays_float_is_named():
     model = nn.Sequential(nn.Linear(8, 8), nn.Embedding(4, 4), nn.ParameterDict({"experts": torch.ones(2, 8, 8)}))
     with pytest.warns(UserWarning, match=r"\['2.experts'\] stay float"):
         qnets.quantize(model, include="*")
+
+
+def test_a_reader_is_found_through_a_closure_and_with_no_name():
+    model = qnets.quantize(reader_by_closure(), include="*", weight_quantizer=Sign(), input_quantizer=None)
+    assert model(torch.eye(8)).unique().tolist() == [-1, 1]
 
 
 def test_swin_depends_on_no_latent_value():
