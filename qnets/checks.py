@@ -3,6 +3,8 @@
 from numbers import Integral
 from typing import Any
 
+PIXEL_TOLERANCE = 0.01  # how far 255·x may lie from a whole number, for a float x to pass as a pixel
+
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     """The value as an int. NumPy's integers count, and True and 2.0 do not."""

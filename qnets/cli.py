@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import re
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -23,6 +24,12 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
     return int(text)
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", text):
+        raise argparse.ArgumentTypeError(f"expected cpu, cuda or a numbered one such as cuda:1, got {text!r}")
+    return text
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     options.add_argument("--ignore", action="append", default=[], metavar="COLUMN", help="a column that is no feature")
     options.add_argument("-o", "--output", type=Path, help="the CSV file to write; standard output by default")
+    options.add_argument("--device", type=_device, default="cpu", help="cpu, cuda or cuda:N")
     options = command(export)
     options.add_argument("--to", required=True, choices=SUFFIXES)
     options.add_argument(
@@ -54,7 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     options = command(bench)
     options.add_argument("--batch-size", type=_positive, nargs="+", default=[1, 256])
-    options.add_argument("--threads", type=_positive)
+    options.add_argument("--threads", type=_positive, help="the most to use on the CPU")
+    options.add_argument("--device", type=_device, default="cpu", help="cpu, cuda or cuda:N")
     return parser
 
 
@@ -115,7 +124,12 @@ def predict(options: argparse.Namespace) -> None:
         if any(is_same_file(options.output, path) for path in (options.model, *input_files(options.inputs))):
             raise ValueError(f"the output would replace the input {options.output}")
         check_writable(options.output)
-    text = predictions_csv(qnets.load(options.model), options.inputs, options.ignore)
+    packed = qnets.load(options.model)
+    if options.device != "cpu":
+        from qnets.gpu_arrays import OnGpu
+
+        packed = OnGpu(packed, options.device)
+    text = predictions_csv(packed, options.inputs, options.ignore)
     with replacing(options.output) if options.output else nullcontext(sys.stdout.buffer) as file:
         file.write(text.encode(errors="backslashreplace"))
         file.flush()
@@ -141,11 +155,17 @@ def bench(options: argparse.Namespace) -> None:
 
     packed = qnets.load(options.model)
     packed.threads = options.threads or packed.threads
+    place, send, wait = f"up to {packed.threads} threads", lambda x: x, lambda: None
+    if options.device != "cpu":
+        from qnets.gpu_arrays import OnGpu
+
+        gpu = OnGpu(packed, options.device)
+        place, send, wait = gpu.name, gpu.send, gpu.wait
     for size in options.batch_size:
         pixels = np.random.default_rng(0).integers(0, 256, (size, *packed.graph.input_shape), np.uint8)
-        call = functools.partial(packed, pixels if packed.graph.pixels else pixels / np.float32(255))
-        seconds = statistics.median(take_turns({"": call})[""])
-        print(f"batch {size}, up to {packed.threads} threads: {seconds * 1e3:.3f} ms, {size / seconds:,.0f} a second")
+        call = functools.partial(packed, send(pixels if packed.graph.pixels else pixels / np.float32(255)))
+        seconds = statistics.median(take_turns({"": call}, wait=wait)[""])
+        print(f"batch {size}, {place}: {seconds * 1e3:.3f} ms, {size / seconds:,.0f} a second")
 
 
 def _unused(stem: str, *suffixes: str) -> list[Path]:

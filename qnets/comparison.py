@@ -28,6 +28,8 @@ from qnets.training.ranks import whole
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+CPU = torch.device("cpu")
+
 
 @dataclass
 class Result:
@@ -38,7 +40,7 @@ class Result:
         accuracy: On the test data at the last epoch, or on the training data if there is none.
         nbytes: The size of its weights.
         packed: Its frozen form, if it has quantized weights. The other figures are then this form's.
-        rate: Examples a second on the CPU, on the first batch.
+        rate: Examples a second on the comparison's device, on the first batch.
         note: Why a quantized model could not be frozen.
     """
 
@@ -52,9 +54,14 @@ class Result:
 
 @dataclass
 class Comparison:
-    """A `Result` for each model, by name. It prints as a table."""
+    """A `Result` for each model, by name. It prints as a table.
+
+    Attributes:
+        device: Where the rates were measured: on the CUDA device that trained, or else on the CPU.
+    """
 
     results: dict[str, Result] = field(default_factory=dict)
+    device: torch.device = CPU
 
     def __getitem__(self, name: str) -> Result:
         return self.results[name]
@@ -74,7 +81,8 @@ class Comparison:
 
     def __repr__(self) -> str:
         split = "test" if all(history.test_acc for history in self.histories.values()) else "train"
-        headers = ["model", "epochs", f"{split} accuracy", "weight bytes", "training", "CPU inference", "run by"]
+        speed = "GPU inference" if self.device.type == "cuda" else "CPU inference"
+        headers = ["model", "epochs", f"{split} accuracy", "weight bytes", "training", speed, "run by"]
         rows = [
             [
                 name,
@@ -126,8 +134,9 @@ def compare(
 
 def _measure(models: Mapping[str, nn.Module], histories: Mapping[str, History], data: Data) -> Comparison:
     """The comparison of models that are already trained."""
-    x, _ = next(batches(data, torch.device("cpu")))
-    comparison, calls = Comparison(), {}
+    device = next((device for device in map(device_of, models.values()) if device.type == "cuda"), CPU)
+    x, _ = next(batches(data, device))
+    comparison, calls = Comparison(device=device), {}
     for name, model in models.items():
         history = histories[name]
         result = Result(history, (history.test_acc or history.train_acc)[-1], round(summary(model, x).nbytes))
@@ -135,13 +144,15 @@ def _measure(models: Mapping[str, nn.Module], histories: Mapping[str, History], 
             try:
                 result.packed = freeze(model, x, classes=_class_names(model, x, data))
                 result.nbytes = result.packed.nbytes
-                result.accuracy = accuracy(result.packed, data) if history.test_acc else result.accuracy
+                if history.test_acc:
+                    result.accuracy = accuracy(result.packed, batches(data, device))
             except FreezeError as error:
                 result.note = str(error)
         comparison.results[name] = result
-        calls[name] = functools.partial(result.packed or copy.deepcopy(model).cpu().eval(), x)
+        calls[name] = functools.partial(result.packed or copy.deepcopy(model).to(device).eval(), x)
+    wait = functools.partial(torch.get_device_module(device).synchronize, device)
     with torch.inference_mode():
-        for name, seconds in take_turns(calls).items():
+        for name, seconds in take_turns(calls, wait=wait).items():
             comparison[name].rate = len(x) / statistics.median(seconds)
     return comparison
 

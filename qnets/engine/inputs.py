@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from qnets.checks import PIXEL_TOLERANCE
 from qnets.graph import Graph
 
 
@@ -36,6 +37,8 @@ def _as_pixels(x: np.ndarray) -> np.ndarray:
     """Bytes pass. So do floats that are bytes over 255, which is what the model was trained on."""
     if x.dtype == np.uint8:
         return x
-    if x.dtype.kind == "f" and (np.abs((pixels := np.rint(x * 255).clip(0, 255)) - x * 255) < 0.01).all():
-        return pixels
+    if x.dtype.kind == "f":
+        pixels = np.rint(x * 255).clip(0, 255)
+        if (np.abs(pixels - x * 255) < PIXEL_TOLERANCE).all():
+            return pixels
     raise ValueError(f"this model takes 8-bit pixels, as uint8 or as uint8 / 255; got other values, of {x.dtype}")

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,9 +21,9 @@ PIECE = 2**22  # elements of a batch that are converted at once, if they need it
 
 
 class PackedModel:
-    """A frozen network that runs on the CPU's vector units. `freeze` and `load` make one.
+    """A frozen network that runs on the CPU, or for a CUDA tensor on its GPU. `freeze` and `load` make one.
 
-    It is safe to call from several threads, and in forked workers. Printing it shows what runs each layer.
+    It is safe to call from several threads and streams, and in forked workers. Printing it shows its layers.
 
     Attributes:
         graph: The network, which the exporters read.
@@ -49,6 +50,8 @@ class PackedModel:
     def __call__(self, x: Any) -> Any:
         """Float32 outputs for a batch (N, *input_shape): an array for an array, and for a tensor one on its device."""
         if type(x) is not np.ndarray and "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
+            if x.is_cuda and (y := self._gpu_runner(x.device)(x)) is not None:  # for wrong input, the CPU says why
+                return y
             y = sys.modules["torch"].from_numpy(self((x.float() if x.is_floating_point() else x).numpy(force=True)))
             return y if x.is_cpu else y.to(x.device)
         x = np.asarray(x)
@@ -66,6 +69,12 @@ class PackedModel:
         from qnets.engine.runner import Runner  # here, so that saving, printing and exporting never load Numba
 
         return Runner(self.graph)
+
+    @cached_property
+    def _gpu_runner(self) -> Callable[[Any], Any]:
+        from qnets.backends.cuda.runner import Runner  # here, so that arrays never load torch
+
+        return cache(partial(Runner, self.graph))  # one for each device
 
     def save(self, path: StrPath) -> None:
         """Writes a .qnet file, which `qnets.load` reads."""

@@ -15,11 +15,10 @@ def report(graph: Graph) -> str:
         if isinstance(node, Product) and not runs_on_bits(node, x):
             floats.append(_printable(node.name))
     kind = "8-bit pixels" if graph.pixels else "float32"
-    return "\n".join([
-        f"PackedModel: {kind} {graph.input_shape} -> {graph.values[-1].shape}, {sum(row[-1] for row in rows):,} bytes",
-        tabulate(rows, ["layer", "operation", "kernel", "output", "bytes"], intfmt=",", disable_numparse=[0]),
-        f"Layers that multiply in float: {', '.join(floats) or 'none'}",
-    ])  # fmt: skip
+    nbytes = sum(row[-1] for row in rows)
+    title = f"PackedModel: {kind} {graph.input_shape} -> {graph.values[-1].shape}, {nbytes:,} bytes"
+    table = tabulate(rows, ["layer", "operation", "kernel", "output", "bytes"], intfmt=",", disable_numparse=[0])
+    return f"{title}\n{table}\nLayers that multiply in float: {', '.join(floats) or 'none'}"
 
 
 def _printable(name: str) -> str:

@@ -1,0 +1,97 @@
+"""Runs the GPU's kernels with no GPU, in a process of its own, since Triton reads its mode once.
+
+TRITON_INTERPRET=1 python triton_script.py interpret SEEDS
+python triton_script.py compile ARCHITECTURE [all]
+"""
+
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import interpreter
+
+sys.path.append(str(Path(__file__).parents[1]))
+
+import gpu_cases
+
+from qnets.backends.cuda import kernels, launches
+from qnets.backends.cuda.fused import FusedPlan
+from qnets.backends.cuda.layouts import Chip
+
+CPU = torch.device("cpu")
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one block may have
+
+
+def interpret(seeds):
+    def fma(self, x, y, z):  # the interpreter's own rounds twice
+        return interpreter.TensorHandle(
+            (x.data.astype(np.float64) * y.data + z.data).astype(np.float32), z.dtype.scalar
+        )
+
+    interpreter.InterpreterBuilder.create_fma = fma
+    launches._constant = lambda layout: layout  # the interpreter takes constants as plain Python
+    for index, (name, build) in enumerate(gpu_cases.cases(int(seeds)).items()):
+        print(name, flush=True)
+        graph, x, is_exact = build()
+        plan = FusedPlan(graph, CPU, Chip([1, 1, 4, 40][index % 4], 90))  # so that every tile is chosen
+        gpu_cases.check(plan(x.movedim(1, -1)), graph, x, is_exact)
+
+
+class NoDevice:
+    """Triton's driver, as far as compiling needs it."""
+
+    def __init__(self, architecture):
+        self.target = GPUTarget("cuda", architecture, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_launches(graph, rows, architecture, compiled):
+    """Compiles what a call would launch, from the same arguments, and checks each kernel."""
+
+    def only_compile(kernel, grid):
+        def launch(*arguments, **options):
+            binary = kernel.run(*arguments, grid=grid, warmup=True, **options)
+            compiled[binary.hash] = binary
+            check_kernel(binary, arguments[0].dtype, *arguments[-3:], architecture)
+
+        return launch
+
+    type(kernels.multiply).__getitem__ = only_compile
+    x = torch.zeros(rows, *graph.input_shape, dtype=torch.uint8 if graph.pixels else torch.float32)
+    FusedPlan(graph, CPU, Chip(132, architecture))(x.movedim(1, -1))
+
+
+def check_kernel(binary, dtype, read, write, tile, architecture):
+    ptx, case = binary.asm["ptx"], (read, write, tile)
+    assert binary.metadata.shared <= 1024 * SHARED_KIB[architecture], case
+    assert ("mma" in ptx) == (dtype == torch.int8), case  # for floats, that would be TF32
+    assert ".ftz" not in ptx, case
+    if dtype == torch.int8 and read.channels % 32 == 0 and read.taps * read.channels > tile.depth:
+        assert "cp.async" in ptx, case
+
+
+def compile_ahead(architecture, extent="sample"):
+    triton.runtime.driver.set_active(NoDevice(int(architecture)))
+    compiled = {}
+    for graph, rows in gpu_cases.to_compile(extent == "all"):
+        start, before = time.perf_counter(), len(compiled)
+        compile_launches(graph, rows, int(architecture), compiled)
+        print(f"{graph.input_shape} × {rows}: {len(compiled) - before} kernels, {time.perf_counter() - start:.1f} s")
+    assert compiled
+    return compiled
+
+
+if __name__ == "__main__":
+    {"interpret": interpret, "compile": compile_ahead}[sys.argv[1]](*sys.argv[2:])
