@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from random_networks import float_network, random_network, with_awkward_statistics
+from random_networks import digit_network, float_network, random_network, with_awkward_statistics
 
 import qnets
 from qnets import models
@@ -32,6 +32,12 @@ def ready_made(build, shape):
     torch.manual_seed(0)
     x = pixels(3, *shape)
     return qnets.freeze(with_awkward_statistics(build(), x / 255), x).graph, x, False
+
+
+def on_digits(seed):
+    model = digit_network(seed)
+    x = pixels(2, 1, 28, 28)
+    return qnets.freeze(model, x).graph, x, True
 
 
 def window(kernel, stride=1, padding=0):
@@ -125,6 +131,8 @@ def cases(seeds):
         "residual": partial(residual, levels=(-1.0, 0.0, 1.0)),
         "missing": missing_features,
         **{f"random {seed}": partial(frozen, random_network, seed, True) for seed in range(seeds)},
+        **{f"k-bit {seed}": partial(frozen, partial(random_network, k_bits=True), seed, True) for seed in range(seeds)},
+        **{f"digits {seed}": partial(on_digits, seed) for seed in range(seeds // 2)},
     }
 
 

@@ -18,7 +18,7 @@ from qnets.backends.cuda.operations import operation
 from qnets.graph import Node, Value
 from qnets.graph.nodes import ACTIVATIONS
 
-CASES = gpu_cases.cases(20)
+CASES = gpu_cases.cases(12)
 
 
 @pytest.fixture(

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gpu_cases
 import pytest
 import torch
 
@@ -25,7 +26,7 @@ def script(*arguments, interpret):
 
 
 def test_interpreted_kernels_match_the_reference():
-    script("interpret", os.environ.get("QNETS_TEST_SEEDS", "6"), interpret=True)
+    script("interpret", os.environ.get("QNETS_TEST_SEEDS", "3"), interpret=True)
 
 
 @pytest.mark.parametrize("architecture", ["80", "89", "90", "100"] if EXTENT == "all" else ["90"])
@@ -42,3 +43,9 @@ def test_each_binary_block_is_one_kernel_that_writes_the_next_ones_signs():
     blocks = [step for step in steps if isinstance(step.function, Launch) and step.reads[0][1] == "codes"]
     assert [[form for _, form in step.writes] for step in blocks] == [["floats", "codes"]] * 2 + [["floats"]]
     assert all(block.function.write.affine and len(block.reads) == 2 for block in blocks)
+
+
+def test_binarynet_on_pixels_is_one_int8_kernel_a_layer():
+    conversion, *layers = steps_of(qnets.models.binarynet(width=8), gpu_cases.pixels(2, 3, 32, 32))
+    assert conversion.writes == [(0, "codes")]
+    assert [step.function.weights.dtype for step in layers] == [torch.int8] * 9
