@@ -16,9 +16,8 @@ from qnets.freezing.signals import Signal
 from qnets.freezing.stages import TIES, Stage, affine, chained, division
 from qnets.freezing.thresholds import evaluate
 from qnets.graph import Conv, Join, Pool, Product, Reshape, Threshold
-from qnets.graph.nodes import EXACT
 from qnets.levels import is_whole, unit_of
-from qnets.ops.exact_sums import denominators, gains, noise_of
+from qnets.ops.exact_sums import ROUNDING, denominators, gains, noise_of
 from qnets.quantizers.base import along
 
 
@@ -49,7 +48,7 @@ def product(builder: Builder, signal: Signal, node: Product, expected: Tensor) -
         return Signal(sums, expected, (_ties(node, signal.example, _likely_denominators(builder, signal, pad)),))
     node = replace(node, pad_value=codes.pad) if isinstance(node, Conv) else node
     sums = builder.add(replace(node, inputs=(codes.value,)))
-    stages = _scaling(node, codes) + (() if codes.is_exact else (_ties(node, signal.example, set()),))
+    stages = _scaling(node, codes) + (() if codes.is_exact else (_ties(node, signal.example, {}),))
     check_agreement(node.name, chained(stages)(builder.examples[sums]), expected)
     return Signal(sums, expected, stages)
 
@@ -127,10 +126,11 @@ def _denominator(numbers: Tensor, pad: float | None = None) -> int:
     return int(denominators(row, noise_of(row)))
 
 
-def _likely_denominators(builder: Builder, signal: Signal, pad: float | None) -> set[int]:
-    """Those of the example's rows; and that of pixels / 255, which the input may be whatever the example is."""
+def _likely_denominators(builder: Builder, signal: Signal, pad: float | None) -> dict[int, float]:
+    """Those of the example's rows, and that of pixels / 255, which any input may be; each with its rows' size."""
     rows = [*signal.example, *([] if signal.value else [_scaled_pixels(builder, signal, 255)])]
-    return {_denominator(row, pad) for row in rows} - {0}
+    sizes = sorted((float(row.abs().max()), found) for row in rows if (found := _denominator(row, pad)))
+    return {denominator: size for size, denominator in sizes}
 
 
 def _scaling(node: Product, codes: Codes) -> tuple[Stage, ...]:
@@ -147,17 +147,16 @@ def _linear(name: str, scale: Tensor, shift: Tensor) -> Stage:
     return affine(name, lambda y: (y * along(scale, y, 1) + along(shift, y, 1)).float(), scale, shift)
 
 
-def _ties(node: Product, example: Tensor, likely: set[int]) -> Stage:
-    """Moves a float sum onto zero, or onto a whole number over a likely denominator, if only rounding parts them."""
-    finite = example.nan_to_num(0, 0, 0)
-    noise = noise_of(finite).max().double() * gains(torch.from_numpy(node.weight_values)).flatten()
+def _ties(node: Product, example: Tensor, likely: dict[int, float]) -> Stage:
+    """Moves a float sum onto a whole number over a likely denominator, or onto zero, if only rounding parts them."""
+    gain = gains(torch.from_numpy(node.weight_values)).flatten()
+    noise = noise_of(example.nan_to_num(0, 0, 0)).max()
 
     def apply(sums: Tensor) -> Tensor:
-        band = along(noise, sums, 1)
-        for denominator in sorted(likely):
-            nearest = (sums.double() * denominator).round()
-            is_near = ((nearest / denominator - sums).abs() <= band) & (nearest.abs() <= EXACT)
-            sums = (nearest / denominator).float().where(is_near, sums)
-        return sums.masked_fill(sums.abs() <= band, 0)
+        for denominator, size in likely.items():
+            nearest = (sums.double() * denominator).round() / denominator
+            is_near = (nearest - sums).abs() <= ROUNDING * size * along(gain, sums, 1)
+            sums = nearest.float().where(is_near, sums)
+        return sums.masked_fill(sums.abs() <= noise * along(gain, sums, 1), 0)
 
     return Stage(node.name, apply, TIES, by_channel=True)

@@ -13,7 +13,7 @@ from qnets.ops.choice import backend_for
 # Of k-bit levels, 8-bit pixels, decimal steps and small fractions. Where several fit a row, they give the same sums.
 DENOMINATORS = (1, 31, 63, 100, 127, 240, 255)
 ROUNDING = 2**-22  # the share by which a number that is right on paper may be off in float32
-USUAL_SIZE = 8.0  # levels and normalized pixels are smaller than this
+USUAL_SIZE = 4.0  # normalized pixels are smaller than this
 LEAST_FOR_KERNELS = 2**13  # inputs and weights, below which loading Numba does not pay
 
 
@@ -37,8 +37,11 @@ def exact_sums(multiply: Callable[[Tensor], Tensor], x: Tensor, weight: Tensor) 
 
 
 def noise_of(x: Tensor) -> Tensor:
-    """For each row, (N, 1, ...), how far rounding may have moved its numbers."""
-    return ROUNDING * _largest(x.abs()).clamp(max=USUAL_SIZE)
+    """For each row, (N, 1, ...), how far rounding may have moved its numbers.
+
+    It is the same for all rows but small ones, so that a frozen model can hold it in its thresholds.
+    """
+    return (_largest(x.abs()) * (8 * ROUNDING)).clamp(max=USUAL_SIZE * ROUNDING)
 
 
 def gains(weight: Tensor) -> Tensor:
