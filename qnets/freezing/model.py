@@ -52,9 +52,9 @@ def freeze(
         check_finite(model)
         with evaluating(model), plain_torch():
             graph = _lowered(model, probes(example), pixels=example.dtype == torch.uint8)
-            graph = replace(graph, example_range=_range_of(example))
-            packed = PackedModel(replace(graph, classes=class_names(classes), features=class_names(features)))
-            check_predictions(PackedModel(graph), model, example)
+            graph = replace(graph, classes=class_names(classes), features=class_names(features))
+            packed = PackedModel(replace(graph, example_range=_range_of(example)))
+            check_predictions(packed, model, example)
     return packed
 
 

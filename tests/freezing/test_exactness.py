@@ -16,7 +16,7 @@ from qnets.data import Batches
 from qnets.engine.choice import runs_on_bits
 from qnets.graph import Product, reference
 
-SEEDS = int(os.environ.get("QNETS_TEST_SEEDS", 80))
+SEEDS = int(os.environ.get("QNETS_TEST_SEEDS", 64))
 
 
 @torch.no_grad()

@@ -59,6 +59,16 @@ def test_a_file_of_format_1_opens_whole():
     )
 
 
+def test_a_file_of_format_2_opens_whole():
+    packed = qnets.load(HERE / "format-2.qnet")
+    graph = packed.graph
+    assert (graph.classes, graph.features, graph.example_range) == (("no", "yes"), ("a", "b", "c", "d"), (-0.5, 1.5))
+    assert [node.operation for node in graph.nodes] == ["Threshold", "Dense", "Activation divide"]
+    # The levels are 0, 1/3, 2/3 and 1, and the weights (1, 1, 0, −1) and (1, −1, 1, 1).
+    assert np.array_equal(packed(np.float32([[0.3, 0.7, 0.4, 1.2]])), np.float32([[0, 1]]))
+    assert np.array_equal(packed(np.float32([[1, 0.7, 0, 0]])), np.float32([[5, 1]]) / np.float32(3))
+
+
 def test_damage_anywhere_is_refused_or_harmless(tmp_path):
     content, path = (HERE / "format-1.qnet").read_bytes(), tmp_path / "net.qnet"
     x = np.ones((1, 3, 8, 8))
