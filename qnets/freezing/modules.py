@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from qnets.freezing.builder import Builder
 from qnets.freezing.checking import check_agreement
 from qnets.freezing.mutation import Trial, current
-from qnets.freezing.operations import shifted, weight_fields
+from qnets.freezing.operations import shifted
 from qnets.freezing.products import product
 from qnets.freezing.signals import Signal
 from qnets.freezing.stages import FreezeError, Stage, affine, chained, division
 from qnets.freezing.thresholds import fold
 from qnets.freezing.tracing import Interpreter, child_name
+from qnets.freezing.windows import weight_fields
 from qnets.graph import Conv, Dense, Product, Threshold, Value
 from qnets.layers import FeatureQuantizer, Normalize, QuantConv, QuantDense, ShiftedPReLU
 from qnets.ops.choice import has_stock

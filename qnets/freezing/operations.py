@@ -2,19 +2,17 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from qnets.freezing.builder import Builder
-from qnets.freezing.products import product
 from qnets.freezing.signals import Signal
 from qnets.freezing.stages import LARGEST, FreezeError, Function, Stage, affine, division
-from qnets.graph import Activation, Conv, Dense, Join, Pool, Window
+from qnets.graph import Activation, Join, Pool, Window
 from qnets.quantizers.base import along
 
 ARITHMETIC = "add sub mul div truediv"
@@ -170,107 +168,6 @@ def _concatenate(call: Call, tensors: Sequence[Any], dim: int = 0) -> Signal:
     return call.builder.emit(
         Join(name=call.name, inputs=tuple(map(call.builder.number, tensors)), kind="concat"), call.result
     )
-
-
-def _window(x: Signal, kernel: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1) -> Window:
-    sizes = (
-        np.broadcast_to(size, len(x.shape) - 1).tolist()
-        for size in (kernel, stride or kernel, dilation, padding, padding)
-    )
-    return Window(*map(tuple, sizes))
-
-
-def _reaching(window: Window, x: Signal, result: Tensor) -> Window:
-    """With enough padding at the end for this many outputs, as `ceil_mode` and "same" padding need."""
-    axes = zip(
-        x.shape[1:], result.shape[2:], window.kernel, window.stride, window.dilation, window.margins, strict=True
-    )
-    after = tuple(max(b, (count - 1) * step + gap * (k - 1) + 1 - n - a) for n, count, k, step, gap, (a, b) in axes)
-    return Window(window.kernel, window.stride, window.dilation, window.before, after)
-
-
-@lowers("max_pool1d max_pool2d max_pool3d")
-def _max_pool(
-    call: Call, x: Signal, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, *_: Any, **__: Any
-) -> Signal:
-    return call.pool(x, "max", _reaching(_window(x, kernel_size, stride, padding, dilation), x, call.result))
-
-
-@lowers("avg_pool1d avg_pool2d avg_pool3d")
-def _average_pool(
-    call: Call,
-    x: Signal,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Signal:
-    window = _window(x, kernel_size, stride, padding)
-    plain = _reaching(window, x, call.result) == window and (count_include_pad or not window.is_padded)
-    call.require(plain and not divisor_override, "an average pool must divide every window by the kernel's size")
-    return call.pool(x, "mean", window)
-
-
-@lowers(" ".join(f"adaptive_{kind}_pool{dims}d" for kind in ("avg", "max") for dims in (1, 2, 3)))
-def _adaptive_pool(call: Call, x: Signal, *_: Any, **__: Any) -> Signal:
-    kernel, left = np.divmod(x.shape[1:], call.result.shape[2:])
-    call.require(not left.any(), f"its output size must divide its input's, {x.shape[1:]}")
-    return call.pool(x, "max" if "max" in call.function else "mean", _window(x, kernel))
-
-
-@lowers("mean amax")
-def _reduce(call: Call, x: Signal, dim: Any = (), keepdim: bool = False) -> Signal:
-    axes = {int(axis) % x.example.ndim for axis in np.atleast_1d(dim)}
-    call.require(axes and min(axes) >= 2, f"{call.function} must be over spatial axes")
-    kernel = [length if axis in axes else 1 for axis, length in enumerate(x.shape[1:], 2)]
-    kept = call.result.reshape(len(call.result), x.shape[0], *np.floor_divide(x.shape[1:], kernel))
-    pooled = call.pool(x, "max" if call.function == "amax" else "mean", _window(x, kernel), kept)
-    return Signal(pooled.value, call.result, pooled.stages)
-
-
-@lowers("linear")
-def _linear(call: Call, x: Signal, weight: Tensor, bias: Tensor | None = None) -> Signal:
-    call.require(len(x.shape) == 1, f"a dense layer freezes only on flat rows, not on the shape {x.shape}")
-    sums = product(
-        call.builder, x, Dense(name=call.name, **weight_fields(call.name, weight)), functional.linear(x.example, weight)
-    )
-    return replace(
-        shifted(call.builder, call.name, sums, bias), example=call.result
-    )  # torch's fused bias rounds its own way
-
-
-@lowers("conv1d conv2d conv3d")
-def _convolution(
-    call: Call,
-    x: Signal,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Signal:
-    sums = getattr(functional, call.function)(x.example, weight, None, stride, padding, dilation, groups)
-    if isinstance(padding, str):
-        padding = np.multiply(dilation, np.subtract(weight.shape[2:], 1)) // 2 if padding == "same" else 0
-    window = _reaching(_window(x, weight.shape[2:], stride, padding, dilation), x, sums)
-    node = Conv(name=call.name, window=window, groups=groups, **weight_fields(call.name, weight))
-    return replace(shifted(call.builder, call.name, product(call.builder, x, node, sums), bias), example=call.result)
-
-
-def weight_fields(name: str, weight: Any, levels: tuple[float, ...] = ()) -> dict[str, Any]:
-    """A product's `weight` and `levels`."""
-    if not isinstance(weight, Tensor):
-        raise FreezeError(name, "its weights depend on the input")
-    if not levels:
-        return {"weight": weight.detach().numpy().copy()}
-    table = torch.tensor(levels)
-    codes = torch.bucketize(weight.contiguous(), table.unfold(0, 2, 1).mean(1), out_int32=True)
-    if (table[codes] - weight).abs_().max() > 1e-6 * table.abs().max():
-        raise FreezeError(name, f"its weight quantizer returns values that are not among its levels {levels}")
-    return {"weight": codes.to(torch.uint8).numpy(), "levels": levels}
 
 
 def shifted(builder: Builder, name: str, x: Signal, bias: Tensor | None) -> Signal:

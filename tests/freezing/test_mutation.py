@@ -1,5 +1,9 @@
 """Operations in place, views, hooks and wrappers; and the checks behind them."""
 
+import operator
+import random
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -89,6 +93,23 @@ def test_operations_in_place_are_frozen(middle, mode):
     with mode():
         torch.testing.assert_close(freeze(model, example)(x), model(x.clone()), rtol=1e-4, atol=1e-4)
     assert not example.any()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_programs_of_views_and_writes(seed):
+    def middle(net, x, y):
+        pick, tensors = random.Random(seed).choice, [x, y]
+        for _ in range(10):
+            a, b = pick(tensors), pick(tensors)
+            steps = [a.clone, a.relu_, a.tanh, a.neg_, a.detach, lambda a=a: net.views(a).flatten(1)]
+            steps += [partial(step, a) for step in (net.relu, net.doubling, net.first)]
+            steps += [partial(step, a, b.clone()) for step in (operator.iadd, operator.isub, operator.add)]
+            tensors.append(pick(steps)())
+        return sum(tensors)
+
+    model, x = Net(middle).eval(), torch.randn(16, 8)
+    with torch.no_grad():
+        torch.testing.assert_close(freeze(model, torch.zeros(1, 8))(x), model(x.clone()), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize(
