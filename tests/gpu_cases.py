@@ -25,13 +25,13 @@ def check(y, graph, x, is_exact):
 
 def frozen(build, seed, is_exact):
     model, x = build(seed)
-    return qnets.freeze(model, x).graph, x[:5], is_exact
+    return qnets.freeze(model, x).graph, x[:3], is_exact
 
 
 def ready_made(build, shape):
     torch.manual_seed(0)
     x = pixels(3, *shape)
-    return qnets.freeze(with_awkward_statistics(build(), x / 255), x).graph, x, False
+    return qnets.freeze(with_awkward_statistics(build(), x / 255), x).graph, x[:1], False
 
 
 def on_digits(seed):

@@ -7,6 +7,7 @@ python triton_script.py compile ARCHITECTURE [all]
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -18,12 +19,19 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 import gpu_cases
 
-from qnets.backends.cuda import kernels, launches
+from qnets.backends.cuda import kernels, launches, runner
 from qnets.backends.cuda.fused import FusedPlan
 from qnets.backends.cuda.layouts import Chip
 
 CPU = torch.device("cpu")
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one block may have
+
+
+def check_trial_product():
+    """Were it to fail, every card would be left to torch."""
+    torch.cuda.get_device_capability = lambda device: (9, 0)
+    torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=132, major=9, minor=0)
+    assert runner.has_kernels(CPU)
 
 
 def interpret(seeds):
@@ -34,6 +42,7 @@ def interpret(seeds):
 
     interpreter.InterpreterBuilder.create_fma = fma
     launches._constant = lambda layout: layout  # the interpreter takes constants as plain Python
+    check_trial_product()
     for index, (name, build) in enumerate(gpu_cases.cases(int(seeds)).items()):
         print(name, flush=True)
         graph, x, is_exact = build()
@@ -90,7 +99,7 @@ def compile_ahead(architecture, extent="sample"):
         compile_launches(graph, rows, int(architecture), compiled)
         print(f"{graph.input_shape} × {rows}: {len(compiled) - before} kernels, {time.perf_counter() - start:.1f} s")
     assert compiled
-    return compiled
+    check_trial_product()
 
 
 if __name__ == "__main__":
