@@ -106,3 +106,6 @@ def version_of(tensor: Tensor) -> int:
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module that torch.compile wrapped in this one, if it did."""
     return module._modules.get("_orig_mod")
+
+
+set_cudnn_tf32 = torch._C._set_cudnn_allow_tf32  # the public flag can be frozen against writing

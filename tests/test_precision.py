@@ -65,12 +65,12 @@ def test_every_pair_of_settings_is_switched_off_and_comes_back(reset):
             if enters:
                 with full_float32():
                     assert {get_precision(*key) for key in LEAVES} == {"ieee"}, changes
-                    assert torch.backends.cuda.matmul.allow_tf32 is False
+                    assert not any(flags.allow_tf32 for flags in OLD_FLAGS)
             found.append(behaviour())
         assert found[0] == found[1], changes
 
 
-def test_the_defaults_of_a_new_process_come_back():
+def test_the_defaults_of_a_new_process_come_back_where_there_is_a_gpu():
     code = """
 import torch
 from qnets.precision import full_float32
@@ -79,10 +79,15 @@ def under(precision):
     torch.backends.fp32_precision = precision
     return torch.backends.cudnn.conv.fp32_precision
 
+torch.cuda.is_available = lambda: True
 before = under("ieee"), under("none")
 with full_float32():
     assert torch.backends.cudnn.conv.fp32_precision == "ieee"
 assert (under("ieee"), under("none")) == before
+
+torch.cuda.is_available = lambda: False
+with full_float32(), torch.backends.cudnn.flags(enabled=False):  # which reads the old flag, as some models do
+    pass
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
