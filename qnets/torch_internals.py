@@ -1,5 +1,6 @@
 """Every private name of torch that qnets uses, so that a new release of torch has one place to break."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -78,6 +79,16 @@ def is_transforming() -> bool:
 def is_exporting() -> bool:
     """The public function of this name is true under torch.compile too, in some releases."""
     return torch.compiler._is_exporting_flag
+
+
+@functools.cache
+def overload_with_out(operation: Any) -> Any:
+    """The form of an operation that takes the same arguments and writes to `out`, if it has one."""
+    packet, arguments = operation.overloadpacket, [(item.name, str(item.type)) for item in operation._schema.arguments]
+    for other in (getattr(packet, name) for name in packet.overloads()):
+        if [(item.name, str(item.type)) for item in other._schema.arguments] == [*arguments, ("out", "Tensor")]:
+            return other._op
+    return None
 
 
 def with_storage(gradient: Tensor) -> Tensor | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qnets.torch_internals import TorchDispatchMode
+from qnets.torch_internals import TorchDispatchMode, overload_with_out
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 
@@ -51,7 +51,7 @@ class Tape(TorchDispatchMode):
         randomness = torch.get_rng_state()
         for values, before in self.kept:
             before[...] = values
-        if all(call() == answer for call, answer in self.calls):
+        if all((found := call()) is answer or found == answer for call, answer in self.calls):
             return True
         for values, before in self.kept:
             values[...] = before
@@ -61,11 +61,13 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = functools.partial(operation, *args, **kwargs or {})
         result = call()
+        if operation.is_view or operation.namespace != "aten" or operation.overloadpacket.__name__ in _ALLOCATIONS:
+            return result
         if isinstance(result, int | float):
             self.calls.append((call, result))
-        elif not (
-            operation.is_view or operation.namespace != "aten" or operation.overloadpacket.__name__ in _ALLOCATIONS
-        ):
+        elif isinstance(result, Tensor) and (writer := overload_with_out(operation)):
+            self.calls.append((functools.partial(writer, *args, **kwargs or {}, out=result), result))
+        else:
             self.calls.append((functools.partial(_again, call, result), None))
         return result
 
