@@ -18,6 +18,11 @@ class Rule(NamedTuple):
     peak: float = 1.0
     fall: float = 0.0
 
+    def values(self, x: Any) -> Any:
+        """On a tensor."""
+        middle = x.new_full(x.shape, self.middle)
+        return middle.masked_fill_(x < self.below, self.low).masked_fill_(x > self.above, self.high)
+
     def slope(self, x: Any) -> Any:
         """On a tensor. A flat slope is a boolean mask."""
         size = x.abs()

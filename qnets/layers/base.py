@@ -136,10 +136,8 @@ class QuantLayer(Clipped):
         """
         values, scale = self.weight_quantizer.factor(self.weight)
         if (unit := unit_of(self.weight_quantizer.levels)) != 1:
-            values, scale = (
-                whole_if_near(values / unit),
-                unit * (values.new_ones(len(values)) if scale is None else scale),
-            )
+            values = whole_if_near(values / unit)
+            scale = unit * (values.new_ones(len(values)) if scale is None else scale)
         for mask in self._masks():
             values = values * mask
         return self.weight_sparsifier(values) if self.weight_sparsifier else values, scale

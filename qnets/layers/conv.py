@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qnets import ops
 from qnets.checks import check_sizes
 from qnets.layers.base import IDENTITY, SIGN, TERNARY, Activation, Init, QuantLayer
 from qnets.layers.sparsity import L0Gate
@@ -110,7 +111,7 @@ class QuantConv(QuantLayer):
             raise ValueError(
                 f"QuantConv expected input shaped (N, {self.in_channels}, {axes}), got {tuple(x.shape)}{hint}"
             )
-        return super().forward(x)
+        return ops.in_best_order(self, super().forward, x)
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups", "pad_value")

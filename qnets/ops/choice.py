@@ -1,9 +1,10 @@
 """Which back end may stand in for an operation, and which modules it may pass over."""
 
 import threading
+from abc import ABC
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Generic
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,11 @@ from qnets import torch_internals
 from qnets.backends.cpu import operations as cpu
 from qnets.backends.cpu.tape import is_recording
 from qnets.rule import Rule
+
+# What the classes of these modules compute depends only on their tensors and attributes.
+_TORCH = "activation batchnorm container conv dropout flatten linear loss module normalization padding pooling"
+_KNOWN_CLASSES = ("qnets.", *(f"torch.nn.modules.{name}" for name in _TORCH.split()))
+_KNOWN_FUNCTIONS = ("torch", nn.functional.gelu.__module__, "torch.nn.functional")
 
 
 class _Settings(threading.local):
@@ -60,6 +66,14 @@ def has_stock(thing: object, kind: type, *methods: str) -> bool:
 def may_pass_over(module: nn.Module, kind: type, *methods: str) -> bool:
     """Whether calling this module would do what a `kind` does and no more, so that other code may do its work."""
     return has_stock(module, kind, "forward", *methods) and not torch_internals.has_hooks(module)
+
+
+def is_library_code(part: object) -> bool:
+    """Whether a module or an estimator, apart from its children and hooks, runs torch's and qnets' own code alone."""
+    classes = [kind for kind in type(part).__mro__ if kind not in (object, ABC, Generic)]
+    functions = [value for value in vars(part).values() if callable(value)]
+    is_known = all(kind.__module__.startswith(_KNOWN_CLASSES) for kind in classes)
+    return is_known and all(getattr(function, "__module__", None) in _KNOWN_FUNCTIONS for function in functions)
 
 
 def rule_of(quantizer: Any) -> Rule | None:

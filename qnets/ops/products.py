@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qnets.ops import compiled
 from qnets.ops.choice import backend_for, may_pass_over, rule_of
-from qnets.ops.compiled_product import compiled_product
 from qnets.ops.plain_product import plain_product
 from qnets.window import Geometry, Shape, Window
 
@@ -21,16 +21,15 @@ def product(
     A dense layer has a window of no axes. With `exact` the quantized weights are whole, and `exact_sums` applies.
     As one operation it never has to hold the quantized weights, or the sums that the pool drops, as floats.
     """
-    backend, is_compiling = backend_for(x, weight), torch.compiler.is_compiling()
-    geometry = Geometry(window, pad_value, _tiling(pool, x.ndim - 2))
+    backend, geometry = backend_for(x, weight), Geometry(window, pad_value, _tiling(pool, x.ndim - 2))
     may_reorder = pool.training and not exact  # in evaluation, float sums always come from torch's own product
     is_taken = backend and backend.takes_product(x, weight, geometry, may_reorder)
-    rule = rule_of(quantizer) if is_taken and not is_compiling else None
+    rule = rule_of(quantizer) if is_taken else None
     values, sums = weight if rule else quantizer(weight), None
-    if is_taken and is_compiling and (exact or quantizer.levels):
-        sums = compiled_product(x, values, geometry, exact)
-    elif is_taken and not is_compiling:
+    if is_taken and not torch.compiler.is_compiling():
         sums = backend.product(x, values, rule, geometry)
+    elif is_taken and (exact or quantizer.levels or backend.is_stem(x, geometry)):
+        sums = compiled.product(x, values, rule, geometry, exact)
     if sums is None:
         sums = plain_product(x, quantizer(weight) if rule else values, geometry, exact)
     return sums if geometry.pool else pool(sums)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qnets import torch_internals
+from qnets.ops import compiled
 from qnets.ops.choice import backend_for, may_pass_over, rule_of
 
 BATCHNORMS = {0: nn.BatchNorm1d, 1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}  # by spatial axes
@@ -34,12 +35,13 @@ def _may_be_differentiated(x: Tensor) -> bool:
 
 def norm_quantize(x: Tensor, norm: Any, activation: nn.Module, quantizer: nn.Module) -> Tensor:
     """quantizer(activation(norm(x))) on (N, C, ...)."""
-    if _measures_the_batch(norm, x) and not torch.compiler.is_compiling():
+    if _measures_the_batch(norm, x):
         tensors = norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked
-        if backend := backend_for(x, *tensors):
+        if (backend := backend_for(x, *tensors)) and backend.takes_norm(x, tensors):
             rule = rule_of(quantizer) if may_pass_over(activation, nn.Identity) else None
-            if (y := backend.norm_quantize(x, tensors, norm.momentum, norm.eps, rule)) is not None:
-                return y if rule else quantizer(activation(y))
+            fused = compiled.norm_quantize if torch.compiler.is_compiling() else backend.norm_quantize
+            y = fused(x, tensors, float(norm.momentum), float(norm.eps), rule)
+            return y if rule else quantizer(activation(y))
     return quantizer(activation(norm(x)))
 
 

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 from qnets.checks import whole_number
 from qnets.data import Batches
 from qnets.layers import QuantLayer
-from qnets.layers.base import latent_weights
+from qnets.layers.base import latent_weights, quantized_layers
 from qnets.layers.inspection import check_module
 from qnets.optim import Bop, MuonRecipe
 from qnets.optim.recipe import Recipe
@@ -39,8 +39,9 @@ def check_arguments(
         raise ValueError(f'schedule_by must be "epoch" or "batch", got {schedule_by!r}')
     if train_rows is not None:
         whole_number("train_rows", train_rows)
-    for name, layer in model.named_modules():
-        if isinstance(layer, QuantLayer) and layer.weight.element_size() < 4:
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantLayer)}
+    for name, layer in (layers | quantized_layers(model)).items():
+        if layer.weight.element_size() < 4:
             raise TypeError(
                 f"layer {name!r} has {layer.weight.dtype} weights, in which small steps vanish; use model.float()"
             )

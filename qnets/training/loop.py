@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 from tqdm.auto import tqdm
 
+from qnets.backends.cpu.allocator import reusing_memory
 from qnets.files import StrPath
 from qnets.optim.recipe import DefaultRecipe, MuonRecipe, Recipe
 from qnets.optim.schedule import TensorSchedule
@@ -23,7 +24,6 @@ from qnets.training.distillation import Teacher
 from qnets.training.feeding import Data, Sample, seeded_pass
 from qnets.training.history import History
 from qnets.training.measuring import Measuring
-from qnets.training.memory import reusing_memory
 from qnets.training.meter import Loss
 from qnets.training.ranks import Ranks, whole
 from qnets.training.stepping import Stepper

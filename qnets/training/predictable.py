@@ -8,12 +8,8 @@ import torch
 from torch import nn
 
 from qnets import torch_internals
+from qnets.ops.choice import is_library_code
 from qnets.quantizers import Quantizer
-
-# What the classes of these modules compute depends only on their tensors and attributes, and they read no value back.
-_TORCH = "activation batchnorm container conv dropout flatten linear loss normalization padding pooling"
-KNOWN_CLASSES = ("qnets.", *(f"torch.nn.modules.{name}" for name in _TORCH.split()))
-KNOWN_FUNCTIONS = ("torch", "torch._C._nn", "torch.nn.functional")
 
 
 class Snapshot:
@@ -56,12 +52,7 @@ def _facts(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _is_known(part: Any) -> bool:
     """A batchnorm with no momentum reads its count back."""
-    functions = [value for value in vars(part).values() if callable(value)]
-    return (
-        type(part).__module__.startswith(KNOWN_CLASSES)
-        and all(getattr(function, "__module__", None) in KNOWN_FUNCTIONS for function in functions)
-        and getattr(part, "momentum", 0) is not None
-    )
+    return is_library_code(part) and getattr(part, "momentum", 0) is not None
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

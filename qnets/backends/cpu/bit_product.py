@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qnets.backends.cpu.allocator import keep_freed_memory
 from qnets.backends.cpu.kernels import gradients, training
 from qnets.backends.cpu.kernels.bit_weights import bit_layout
 from qnets.backends.cpu.kernels.product import scratch_bytes
@@ -29,9 +30,7 @@ def prepare(x: Tensor, weight: Tensor, rule: Rule | None, geometry: Geometry) ->
     if not ((inputs := _packed(x, None)) and (weights := _packed(weight, rule))):
         return None
     (bits, levels, _), (weight_bits, weight_levels, is_within_width) = inputs, weights
-    slope = None
-    if rule and (rule.fall or not is_within_width) and weight.requires_grad and torch.is_grad_enabled():
-        slope = rule.slope(weight.detach()).movedim(1, -1)
+    slope = rule.slope(weight.detach()).movedim(1, -1) if rule and (rule.fall or not is_within_width) else None
     plan = _plan(x.shape[1:], weight.shape, geometry, levels, 1 if weight_levels == (-1, 1) else 2)
     return plan, (bits, weight_bits, slope)
 
@@ -101,6 +100,7 @@ class _Plan:
         self, gradient: Tensor, choices: Tensor, wanted: Sequence[bool], bits: Tensor, weight_bits: Tensor, slope: Any
     ) -> tuple[Tensor | None, Tensor | None]:
         """The `wanted` ones of the input's gradient and the weight's."""
+        keep_freed_memory()
         flat, noted = gradient.numpy().reshape(bits.shape[0], len(self.window), -1), choices.numpy()
         threads = threads_for(len(flat) * self.macs / 2**18)
         to_x = _input_gradient(flat, noted, weight_bits.numpy(), self, threads) if wanted[0] else None

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from qnets.backends.cpu.kernels.steps import round_up
+from qnets.backends.cpu.kernels.steps import NORM_NUMBERS, round_up
 from qnets.torch_internals import with_storage
 from qnets.window import Geometry
 
@@ -36,6 +36,11 @@ def new_choices(sums: Tensor, geometry: Geometry) -> Tensor:
     """Room for which window each pool chose, for sums (N, *size, out). It is empty if there is no pool."""
     rows = sums.numel() // sums.shape[-1] if math.prod(geometry.pool) > 1 else 0
     return sums.new_empty(rows, round_up(sums.shape[-1], 16), dtype=torch.uint8)
+
+
+def new_norm_numbers(weight: Tensor) -> Tensor:
+    """Room for what a batchnorm's kernels work out for each channel."""
+    return weight.new_empty(NORM_NUMBERS, round_up(weight.shape[0], 16))
 
 
 def readable_gradient(gradient: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What the CPU can do for `ops`, and when it pays. The kernels load, with Numba, only once one of them does."""
 
+import functools
 import math
 from typing import Any
 
@@ -18,6 +19,11 @@ LEAST_QUANTIZED, LEAST_NORMALIZED, LEAST_STEM_MACS = 2**13, 2**8, 2**24
 MOST_STEM_CHANNELS = 4
 
 
+def gains_from_reordering(x: Tensor) -> bool:
+    """Whether to move images to channels-last once for a whole layer, and not for each of its kernels."""
+    return x.ndim == 4 and x.dtype == torch.float32 and x.numel() >= LEAST_QUANTIZED and is_usual_order(x)
+
+
 def quantize(x: Tensor, rule: Rule) -> Tensor | None:
     """The rule's values, with its slope as their gradient."""
     learns = x.requires_grad and torch.is_grad_enabled()
@@ -28,17 +34,26 @@ def quantize(x: Tensor, rule: Rule) -> Tensor | None:
     return StraightThrough.apply(x, rule) if learns else step(x, rule)
 
 
-def norm_quantize(x: Tensor, tensors: tuple[Tensor, ...], momentum: float, eps: float, rule: Rule | None) -> Any:
-    """rule(batchnorm(x)) in training. `tensors` are the weight, bias, running mean, running variance and count."""
+def takes_norm(x: Tensor, tensors: tuple[Tensor, ...]) -> bool:
+    """`tensors` are a batchnorm's weight, bias, running mean, running variance and count."""
     if x.dtype != torch.float32 or x.numel() < max(LEAST_NORMALIZED, 2 * x.shape[1]):
-        return None
-    if any(tensor.dtype != torch.float32 or tensor.shape != x.shape[1:2] for tensor in tensors[:4]):
-        return None
-    if not (x.movedim(1, -1) if x.ndim > 2 else x).is_contiguous():
-        return None
-    from qnets.backends.cpu.norm import NormThenStep
+        return False
+    channels = x.shape[1:2]
+    if any(tensor.dtype != torch.float32 or tensor.shape != channels for tensor in tensors[:4]):
+        return False
+    return torch.compiler.is_compiling() or (x.movedim(1, -1) if x.ndim > 2 else x).is_contiguous()
 
-    return NormThenStep.apply(x, *tensors[:2], (*tensors[2:], float(momentum), float(eps)), rule)
+
+def norm_quantize(x: Tensor, tensors: tuple[Tensor, ...], momentum: float, eps: float, rule: Rule | None) -> Tensor:
+    """rule(batchnorm(x)) in training, for what `takes_norm` allows."""
+    return norm_kernels().NormThenStep.apply(x, *tensors[:2], tensors[2:], (momentum, eps, rule))
+
+
+@functools.cache
+def norm_kernels() -> Any:
+    from qnets.backends.cpu import norm
+
+    return norm
 
 
 def takes_product(x: Tensor, weight: Tensor, geometry: Geometry, may_reorder: bool) -> bool:
@@ -49,13 +64,13 @@ def takes_product(x: Tensor, weight: Tensor, geometry: Geometry, may_reorder: bo
         return False
     positions = math.prod([max(0, length) for length in geometry.output_size(x.shape[2:])])
     macs = x.shape[0] * positions * pooled * weight.numel()
-    if _is_stem(x, geometry):
+    if is_stem(x, geometry):
         return may_reorder and macs >= LEAST_STEM_MACS and not x.requires_grad
     is_large = macs >= LEAST_MACS and x.shape[0] >= LEAST_ROWS and min(outputs, inputs) >= LEAST_CHANNELS
     return is_large and not geometry.pad_value % 1
 
 
-def _is_stem(x: Tensor, geometry: Geometry) -> bool:
+def is_stem(x: Tensor, geometry: Geometry) -> bool:
     """With so few inputs, writing the sums before the pool would cost more than computing them."""
     return x.shape[1] <= MOST_STEM_CHANNELS and math.prod(geometry.pool) > 1
 
@@ -68,7 +83,7 @@ def product(x: Tensor, weight: Tensor, rule: Rule | None, geometry: Geometry) ->
 
 def prepare_product(x: Tensor, weight: Tensor, rule: Rule | None, geometry: Geometry) -> Any:
     """A plan, which has the methods `forward` and `backward`, and the operands that they take; or None."""
-    if _is_stem(x, geometry):
+    if is_stem(x, geometry):
         from qnets.backends.cpu import pooled_stem
 
         return pooled_stem.prepare(x, weight, rule, geometry)

@@ -14,7 +14,6 @@ from qnets.backends.cpu.kernels.steps import Tail, make_step, round_up
 from qnets.backends.cpu.kernels.tiles import FLOAT_BLOCK, FLOAT_ROWS
 from qnets.backends.cpu.launch import run_kernel
 from qnets.backends.cpu.memory_order import channels_last, new_choices
-from qnets.backends.cpu.quantize import step
 from qnets.rule import Rule
 from qnets.window import Geometry
 
@@ -26,7 +25,7 @@ def prepare(x: Tensor, weight: Tensor, rule: Rule | None, geometry: Geometry) ->
     """A plan and its operands: the input, and the rule's slope."""
     weight = weight.detach()
     source = torch.nn.functional.pad(channels_last(x).view(-1), (0, 8))  # gathering reads up to 32 bytes too far
-    plan = _Plan(x.shape, step(weight, rule) if rule else weight, geometry)
+    plan = _Plan(x.shape, rule.values(weight) if rule else weight, geometry)
     return plan, (source, rule.slope(weight).movedim(1, -1) if rule else None)
 
 

@@ -13,13 +13,14 @@ import numpy as np
 from qnets.backends.cpu.kernels.jit import inlined, routine
 from qnets.backends.cpu.kernels.openmp import shared
 from qnets.backends.cpu.kernels.quantizing import slope_at, stepped
+from qnets.backends.cpu.kernels.steps import NORM_NUMBERS
 from qnets.backends.cpu.kernels.threads import address, claim, complete, wait_for
 from qnets.backends.cpu.kernels.vectors import LANES, clear, floats_at, load, load_first, splat, store, store_first
 from qnets.rule import Rule
 
 Array = np.ndarray
 # The rows of `numbers`, whose channels are rounded up to whole vectors.
-MEAN, GAIN, BIAS, INVERSE_STD, DRIFT, STRETCH = range(NUMBERS := 6)
+MEAN, GAIN, BIAS, INVERSE_STD, DRIFT, STRETCH = range(NORM_NUMBERS)
 
 
 @inlined
@@ -56,6 +57,7 @@ def normalize(
         task = complete(progress)
     if task == chunks:
         _add_up(progress, sums)
+        numbers[:] = 0  # spare lanes must not hold subnormal numbers, which are slow
         for c in range(channels):
             shift = sums[0, c, 0] / rows
             mean, variance = floats_at(source)[c] + shift, abs(sums[0, c, 1] / rows - shift * shift)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 MAX_POOLED = 16  # windows in a pool that a product does as it goes
+NORM_NUMBERS = 6  # that a batchnorm in training works out for each channel
 
 
 class Kind(IntEnum):
