@@ -15,7 +15,7 @@ from qnets.files import StrPath
 from qnets.graph import Graph, storage, stored_bytes
 
 if TYPE_CHECKING:
-    from qnets.engine.runner import Runner
+    from qnets.backends.cpu.inference.runner import Runner
 
 PIECE = 2**22  # elements of a batch that are converted at once, if they need it
 
@@ -66,7 +66,9 @@ class PackedModel:
 
     @cached_property
     def _runner(self) -> "Runner":
-        from qnets.engine.runner import Runner  # here, so that saving, printing and exporting never load Numba
+        from qnets.backends.cpu.inference.runner import (
+            Runner,  # here, so that saving, printing and exporting never load Numba
+        )
 
         return Runner(self.graph)
 

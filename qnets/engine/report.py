@@ -2,7 +2,7 @@
 
 from tabulate import tabulate
 
-from qnets.engine.choice import runs_on_bits
+from qnets.backends.cpu.inference.choice import runs_on_bits
 from qnets.graph import Activation, Graph, Join, Node, Pool, Product, Threshold, Value, stored_bytes
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qnets.backends.cpu.tape import Tape
+from qnets.backends.cuda.replay import capturing
 from qnets.ops.choice import backend_for
 from qnets.training.predictable import Snapshot
 
@@ -122,8 +123,7 @@ class Graph:
         return Graph(self.graph.pool())
 
     def record(self, work: Callable[[], Any]) -> Any:
-        # "thread_local" leaves a loader's thread free to pin memory meanwhile.
-        with torch.cuda.graph(self.graph, self.pool, torch.cuda.current_stream(), capture_error_mode="thread_local"):
+        with capturing(self.graph, self.pool, torch.cuda.current_stream()):
             result = work()
         self.replay()  # capturing computes nothing
         return result

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import qnets
+from qnets.backends.cpu.inference.choice import runs_on_bits
 from qnets.backends.cpu.kernels.target import TARGET
-from qnets.engine.choice import runs_on_bits
 from qnets.graph import Dense, Graph, Reshape, Threshold, reference
 
 TESTS = Path(__file__).parents[1]

@@ -11,9 +11,9 @@ from torch import nn
 
 import qnets
 from qnets import DoReFa, Normalize, QuantConv, QuantDense, Sign
+from qnets.backends.cpu.inference.choice import runs_on_bits
 from qnets.backends.cpu.operations import LEAST_ROWS
 from qnets.data import Batches
-from qnets.engine.choice import runs_on_bits
 from qnets.graph import Product, reference
 
 SEEDS = int(os.environ.get("QNETS_TEST_SEEDS", 64))
@@ -107,7 +107,7 @@ def test_the_cpus_exact_sums_are_the_definitions_row_by_row(order):
     plain, spoiled = torch.full((6, 20, 20), -0.4242), whole[1].clone()
     spoiled[-1, -1, -1] = torch.nan
     x = torch.stack([*whole, plain, plain * 1e-9, torch.randn(6, 20, 20), spoiled]).contiguous(memory_format=order)
-    layer = QuantConv(6, 40, 3, pool=2, batchnorm=False, output_quantizer=None)
+    layer = QuantConv(6, 40, 3, pool=2, batchnorm=False, output_quantizer=None).eval()
 
     def both_passes():
         sums = layer(x.requires_grad_())

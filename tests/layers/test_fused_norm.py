@@ -5,14 +5,11 @@ import random
 
 import pytest
 import torch
+from autograd_steps import steps_behind
 from torch import nn
 
 from qnets import Heaviside, Identity, PolynomialSTE, Sign, SwishSTE, Ternary
 from qnets.layers import Normalized
-
-
-def steps_behind(step):
-    return {step.name()}.union(*(steps_behind(earlier) for earlier, _ in step.next_functions if earlier))
 
 
 def results(module, x, upstream):
@@ -35,7 +32,7 @@ def test_outputs_gradients_and_statistics_agree(seed):
     upstream = pick([torch.randn_like(x), torch.randn(x.shape)])
 
     found = results(module, x, upstream)
-    assert "NormThenStepBackward" in steps_behind(found[0].grad_fn)
+    assert "NormThenStepBackward" in steps_behind(found[0])
     for value, wanted in zip(found, results(exact, x.double(), upstream.double()), strict=True):
         torch.testing.assert_close(
             value.to(wanted.dtype), wanted, rtol=0, atol=1e-4 * max(1, wanted.abs().max().item())

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from autograd_steps import steps_behind
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -63,7 +64,7 @@ def test_sums_are_equal_and_gradients_agree(seed, monkeypatch):
     y, *gradients = outputs_and_gradients(layer, x)
     with plain_torch():
         expected, *expected_gradients = outputs_and_gradients(layer, x)
-    assert y.grad_fn.name() == "_ProductBackward" != expected.grad_fn.name()
+    assert "_ProductBackward" in steps_behind(y) - steps_behind(expected)
     assert torch.equal(y, expected)
     for found, wanted in zip(gradients, expected_gradients, strict=True):
         torch.testing.assert_close(found, wanted, rtol=0, atol=1e-5 * max(10, wanted.abs().max()))
@@ -84,7 +85,7 @@ def test_a_pooled_stem_agrees_with_torch(seed, monkeypatch):
     y = layer(x := pick([x, x.contiguous()]))
     with plain_torch():
         expected = layer(x)
-    assert y.grad_fn.name() == "_ProductBackward"
+    assert "_ProductBackward" in steps_behind(y)
     torch.testing.assert_close(y, expected, rtol=0, atol=1e-4)
     upstream = torch.randn(y.shape)
     found, wanted = (torch.autograd.grad(sums, layer.weight, upstream) for sums in (y, expected))

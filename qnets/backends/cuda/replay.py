@@ -83,18 +83,19 @@ class Replays:
         with cuda.stream(stream):
             self.function(x)  # compiles the kernels and sets up cuBLAS, which a capture may not do
         graph, pool = cuda.CUDAGraph(), next((earlier.graph.pool() for earlier in self.captured.values()), None)
-        with _capturing, _no_collection(), cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        with capturing(graph, pool, stream):
             results = self.function(x)
         return Captured(graph, x, results)
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Destroying some other graph would end the capture with an error."""
+def capturing(graph: Any, pool: Any, stream: Any) -> Iterator[None]:
+    """Other threads stay free to pin memory. Garbage waits, since destroying some other graph would end the capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        yield
+        with _capturing, cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            yield
     finally:
         if was_enabled:
             gc.enable()

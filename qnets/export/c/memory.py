@@ -1,6 +1,6 @@
 """Which values the C code stores, in what form, and where in its scratch struct."""
 
-from qnets.engine.arena import Buffer, place
+from qnets.backends.cpu.inference.arena import Buffer, place
 from qnets.graph import Graph, Pool, Product, Reshape, Value
 from qnets.levels import is_signs
 

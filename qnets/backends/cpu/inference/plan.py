@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from qnets.backends.cpu.inference import weights
+from qnets.backends.cpu.inference.arena import Buffer, place
+from qnets.backends.cpu.inference.choice import is_depthwise
+from qnets.backends.cpu.inference.fusion import Chain, Fusion, tail_of
 from qnets.backends.cpu.kernels.product import CHUNK, float_fields, scratch_bytes
 from qnets.backends.cpu.kernels.steps import Kind, bit_bytes, make_step
-from qnets.engine import weights
-from qnets.engine.arena import Buffer, place
-from qnets.engine.choice import is_depthwise
-from qnets.engine.fusion import Chain, Fusion, tail_of
 from qnets.graph import Activation, Conv, Graph, Join, Node, Pool, Product, Reshape, Threshold, Value, Window
 from qnets.window import Geometry
 

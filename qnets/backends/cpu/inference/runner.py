@@ -5,10 +5,10 @@ import os
 
 import numpy as np
 
+from qnets.backends.cpu.inference.plan import Plan
 from qnets.backends.cpu.kernels.inference import BAD_INPUT, run
 from qnets.backends.cpu.kernels.thread_pool import PROGRESS_BYTES, helpers, new_progress
 from qnets.backends.cpu.kernels.threads import TICKET
-from qnets.engine.plan import Plan
 from qnets.graph import Graph
 
 MICROSECONDS_A_THREAD = 50  # less work than this does not repay waking one

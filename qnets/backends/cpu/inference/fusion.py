@@ -1,8 +1,8 @@
 """What the CPU adds to the fusion: which values stay as planes of bits."""
 
 from qnets import fusion
+from qnets.backends.cpu.inference.choice import runs_on_bits
 from qnets.backends.cpu.kernels.steps import MAX_POOLED
-from qnets.engine.choice import runs_on_bits
 from qnets.fusion import Chain, tail_of
 from qnets.graph import Conv, Graph, Product, Reshape, Threshold
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from qnets.backends.cpu.inference.choice import weight_planes
+from qnets.backends.cpu.inference.fusion import Chain
 from qnets.backends.cpu.kernels.bit_weights import bit_layout, weight_fields
 from qnets.backends.cpu.kernels.steps import Tail
 from qnets.backends.cpu.kernels.tiles import padded
-from qnets.engine.choice import weight_planes
-from qnets.engine.fusion import Chain
 from qnets.graph import Activation, Affine
 
 
@@ -40,7 +40,7 @@ def tail_fields(chain: Chain, channels: int, repeats: int = 1) -> dict[str, Any]
             numbers[:2] = node.scale, node.shift
         elif isinstance(node, Activation):
             numbers[2:] = node.parameters
-    return {"tail": sum(chain.nodes), "numbers": _by_vector(numbers, repeats)}
+    return {"tail": sum(Tail[stage.name] for stage in chain.nodes), "numbers": _by_vector(numbers, repeats)}
 
 
 def division_fields(node: Activation, repeats: int) -> dict[str, Any]:

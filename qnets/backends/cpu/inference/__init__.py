@@ -1,0 +1,1 @@
+"""Running a frozen graph on the CPU, without torch."""
