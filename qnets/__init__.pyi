@@ -25,6 +25,7 @@ from .models import Summary as Summary
 from .models import quantize as quantize
 from .models import summary as summary
 from .quantizers import STE as STE
+from .quantizers import AbsMax as AbsMax
 from .quantizers import AbsMean as AbsMean
 from .quantizers import AdaptiveTernary as AdaptiveTernary
 from .quantizers import Binarize as Binarize

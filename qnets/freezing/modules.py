@@ -19,7 +19,7 @@ from qnets.freezing.windows import weight_fields
 from qnets.graph import Conv, Dense, Product, Threshold, Value
 from qnets.layers import FeatureQuantizer, Normalize, QuantConv, QuantDense, ShiftedPReLU
 from qnets.ops.choice import has_stock
-from qnets.quantizers import Identity, LearnedSign, Quantizer
+from qnets.quantizers import AbsMax, Identity, LearnedSign, Quantizer
 from qnets.quantizers.base import along
 from qnets.torch_internals import BatchNorm
 
@@ -50,6 +50,8 @@ class Lowering:
         if _runs_as(module, QuantDense, QuantConv):
             return self._layer(module, name, x)
         if isinstance(module, Quantizer):
+            if any(isinstance(part, AbsMax) for part in module.modules()):
+                raise FreezeError(name, "AbsMax finds a scale for each row as it runs; use qnets.pack(model)")
             if not module.levels:
                 raise FreezeError(name, f"{type(module).__name__} does not declare its `levels`")
             by_channel = isinstance(module, LearnedSign) or any(t.numel() > 1 for t in module.state_dict().values())

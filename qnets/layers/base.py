@@ -18,6 +18,7 @@ from qnets.ops.choice import has_stock
 from qnets.ops.exact_sums import whole_if_near
 from qnets.ops.quantizing import BATCHNORMS
 from qnets.quantizers import Identity, Quantizer, Sign, Ternary
+from qnets.quantizers.absmax import factored_input, quantized_input
 from qnets.quantizers.base import along
 from qnets.quantizers.clipping import Bounds, Clipped
 from qnets.torch_internals import buffer_table
@@ -80,14 +81,19 @@ class QuantLayer(Clipped):
         self.register_load_state_dict_pre_hook(_make_room_for_a_mask)
 
     def forward(self, x: Tensor) -> Tensor:
-        sums = self._pooled_sums(self.input_quantizer(x))
+        sums = self._pooled_sums(x)
         return ops.norm_quantize(sums, self.norm, self.activation, self.output_quantizer)
 
     def _pooled_sums(self, x: Tensor) -> Tensor:
-        if self.bias is None and self._only_rounds():
+        if self.pad_value:  # which has no share in a row's scale
+            x, row_scale = quantized_input(self.input_quantizer, x), None
+        else:
+            x, row_scale = factored_input(self.input_quantizer, x)
+        if row_scale is None and self.bias is None and self._only_rounds():
             return self.product(x, self.weight, self.weight_quantizer, self.pool)
         weight, scale = self.factored_weight()
         y = self.product(x, weight)
+        y = y if row_scale is None else y * row_scale
         y = y if scale is None else y * along(scale, y, 1).to(y.dtype)
         return self.pool(y if self.bias is None else y + along(self.bias, y, 1).to(y.dtype))
 

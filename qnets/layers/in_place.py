@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from qnets.layers.channelwise import Normalized
 from qnets.quantizers import Identity, Quantizer
+from qnets.quantizers.absmax import quantized_input
 from qnets.quantizers.base import along
 from qnets.quantizers.clipping import Clipped
 
@@ -86,7 +87,7 @@ class QuantizedInPlace(Clipped):
         quantizer = getattr(self, self.layout.input_quantizers[index])
         if isinstance(quantizer, Normalized) and x.ndim > len(row) + 1:
             quantizer.expect_sequences()
-        return quantizer(x.reshape(-1, *row)).reshape(x.shape)
+        return quantized_input(quantizer, x.reshape(-1, *row)).reshape(x.shape)
 
     def quantized_weights(self) -> dict[str, Tensor]:
         """The weights that the module applies, by name."""

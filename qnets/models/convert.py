@@ -17,7 +17,7 @@ from qnets.models.choosing import chosen
 from qnets.models.kinds import causality, is_replaceable, replacement, tensors_behind
 from qnets.models.readers import DESCRIPTIONS, read_directly
 from qnets.models.state import guard_ties, keep_limits_in_state, limits_around
-from qnets.quantizers import Identity, Quantizer, Scaled, Sign
+from qnets.quantizers import AbsMax, Identity, Quantizer, Scaled, Sign
 from qnets.quantizers.clipping import Clipped
 
 _SCALED_SIGN, _SIGN = Scaled(Sign(1.0)), Sign(1.0)
@@ -43,6 +43,7 @@ def quantize(
         weight_quantizer: Each weight gets a copy.
         input_quantizer: Each layer gets a copy. `None` leaves activations float.
         normalize: Puts a norm ahead of each input quantizer. Without it, a sign behind a ReLU is constant.
+            `AbsMax` finds its own scale, and gets none.
         include: Names or glob patterns of the layers to convert, or of modules that hold them. By default it is
             all layers but the first and the last, in the order of `named_modules`.
         exclude: Names or patterns of those to leave float.
@@ -67,7 +68,7 @@ def quantize(
             unreached.append(name)
         if isinstance(inputs, Identity) or layer in projections:
             layout = replace(layout, inputs=())
-        has_norm = normalize and inputs.levels
+        has_norm = normalize and inputs.levels and not isinstance(inputs, AbsMax)
         each = [
             Normalized(inputs, n, layout.dims, causal=causal[layout.dims]) if has_norm else inputs
             for n in layout.inputs

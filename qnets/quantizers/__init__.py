@@ -1,5 +1,6 @@
 """Rounding rules, gradient estimators and clipped parameters."""
 
+from qnets.quantizers.absmax import AbsMax
 from qnets.quantizers.base import Identity, Quantizer
 from qnets.quantizers.clipping import ClippedArray
 from qnets.quantizers.estimators import STE, Estimator, PolynomialSTE, StochasticSTE, SwishSTE
@@ -8,6 +9,7 @@ from qnets.quantizers.weights import AbsMean, AdaptiveTernary, DoReFaWeights, Sc
 
 __all__ = [
     "STE",
+    "AbsMax",
     "AbsMean",
     "AdaptiveTernary",
     "Binarize",
