@@ -99,7 +99,11 @@ class QuantLayer(Clipped):
 
     def product(self, x: Tensor, weight: Tensor, quantizer: Quantizer = IDENTITY, pool: nn.Module = NOTHING) -> Tensor:
         """pool(x ⋆ quantizer(weight)), (N, out, ...)."""
-        return ops.product(x, weight, quantizer, self.window(x.shape[2:]), self.pad_value, pool, self._has_exact_sums())
+        levels = self.weight_levels
+        # In training, a batchnorm's statistics move every tie off its threshold, and gates are not whole.
+        has_ties = not self.training or (isinstance(self.norm, nn.Identity) and not self.weight_sparsifier)
+        weights = ops.Weights(weight, quantizer, levels, are_exact=has_ties and is_whole(levels))
+        return ops.product(x, weights, self.window(x.shape[2:]), self.pad_value, pool)
 
     def window(self, size: Sequence[int]) -> Window:
         """The window, with its padding, for an input of this spatial size."""
@@ -110,11 +114,6 @@ class QuantLayer(Clipped):
         quantizer = self.weight_quantizer
         is_stock = has_stock(self, QuantLayer, "factored_weight") and has_stock(quantizer, Quantizer, "factor")
         return is_stock and not (self.weight_sparsifier or self._masks()) and unit_of(quantizer.levels) == 1
-
-    def _has_exact_sums(self) -> bool:
-        """In training, a batchnorm's statistics move every tie off its threshold, and gates are not whole."""
-        is_needless = self.training and (self.weight_sparsifier or not isinstance(self.norm, nn.Identity))
-        return not is_needless and is_whole(self.weight_levels)
 
     @torch.no_grad()
     def _init_weight(self, init: Init = None) -> None:

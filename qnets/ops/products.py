@@ -1,10 +1,11 @@
 """The product of a dense layer or a convolution, with the pool behind it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from qnets.levels import is_signs
 from qnets.ops import compiled
 from qnets.ops.choice import backend_for, may_pass_over, rule_of
 from qnets.ops.plain_product import plain_product
@@ -13,25 +14,38 @@ from qnets.window import Geometry, Shape, Window
 MAX_POOLS = {1: nn.MaxPool1d, 2: nn.MaxPool2d, 3: nn.MaxPool3d}
 
 
-def product(
-    x: Tensor, weight: Tensor, quantizer: Any, window: Window, pad_value: float, pool: nn.Module, exact: bool
-) -> Tensor:
-    """pool(x ⋆ quantizer(weight)), from x (N, groups·in, *size) and weight (out, in, *kernel) to (N, out, *new size).
+class Weights(NamedTuple):
+    """The weights quantizer(latent).
 
-    A dense layer has a window of no axes. With `exact` the quantized weights are whole, and `exact_sums` applies.
-    As one operation it never has to hold the quantized weights, or the sums that the pool drops, as floats.
+    Attributes:
+        levels: Those that they declare; none for floats.
+        are_exact: Whether they are whole, and their sums are to be `exact_sums`.
     """
-    backend, geometry = backend_for(x, weight), Geometry(window, pad_value, _tiling(pool, x.ndim - 2))
+
+    latent: Tensor
+    quantizer: Any
+    levels: tuple[float, ...]
+    are_exact: bool
+
+
+def product(x: Tensor, weights: Weights, window: Window, pad_value: float, pool: nn.Module) -> Tensor:
+    """pool(x ⋆ weights), from x (N, groups·in, *size) and weights (out, in, *kernel) to (N, out, *new size).
+
+    A dense layer has a window of no axes. As one operation it never has to hold the quantized weights, or the sums
+    that the pool drops, as floats.
+    """
+    latent, quantizer, levels, exact = weights
+    backend, geometry = backend_for(x, latent), Geometry(window, pad_value, _tiling(pool, x.ndim - 2))
     may_reorder = pool.training and not exact  # in evaluation, float sums always come from torch's own product
-    is_taken = backend and backend.takes_product(x, weight, geometry, may_reorder)
+    is_taken = backend and backend.takes_product(x, latent, geometry, is_signs(levels), may_reorder)
     rule = rule_of(quantizer) if is_taken else None
-    values, sums = weight if rule else quantizer(weight), None
-    if is_taken and not torch.compiler.is_compiling():
-        sums = backend.product(x, values, rule, geometry)
-    elif is_taken and (exact or quantizer.levels or backend.is_stem(x, geometry)):
+    values, sums = latent if rule else quantizer(latent), None
+    if is_taken and torch.compiler.is_compiling():
         sums = compiled.product(x, values, rule, geometry, exact)
+    elif is_taken:
+        sums = backend.product(x, values, rule, geometry)
     if sums is None:
-        sums = plain_product(x, quantizer(weight) if rule else values, geometry, exact)
+        sums = plain_product(x, quantizer(latent) if rule else values, geometry, exact)
     return sums if geometry.pool else pool(sums)
 
 

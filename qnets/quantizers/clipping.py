@@ -60,6 +60,7 @@ class _OwnedBounds:
     def __init__(self, parameters: dict[str, Any], bounds: dict[str, Bounds | None]) -> None:
         self.parameters, self.bounds = parameters, bounds
         _owners.add(self)
+        self.mark_parameters()  # now, since a copy's parameters may outlive it, as in an exported program
 
     def __reduce__(self) -> Any:
         return _OwnedBounds, (self.parameters, self.bounds)

@@ -18,14 +18,22 @@ CHUNK_ELEMENTS, LEAST_CHUNK_ROWS, MOST_CHUNKS = 2**14, 128, 64
 def forward(x: Tensor, tensors: Any, momentum: float, eps: float, rule: Rule | None) -> tuple[Tensor, Tensor]:
     """rule(norm(x)), and the numbers that `backward` needs. `tensors` are the weight, bias, mean and variance."""
     y, numbers = torch.empty_like(x), new_norm_numbers(tensors[0])
-    _run(normalize, (x, y), rule, numbers.numpy(), *(tensor.numpy() for tensor in tensors), momentum, eps)
+    _run(
+        normalize,
+        (x, y, *map(Tensor.contiguous, tensors[:2])),
+        rule,
+        numbers,
+        *map(Tensor.numpy, tensors[2:]),
+        momentum,
+        eps,
+    )
     return y, numbers
 
 
 def backward(x: Tensor, numbers: Tensor, gradient: Tensor, rule: Rule | None) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the input, the weight and the bias."""
     to_x, to_weight, to_bias = torch.empty_like(x), x.new_empty(x.shape[-1]), x.new_empty(x.shape[-1])
-    _run(normalize_gradient, (x, gradient, to_x), rule, numbers.numpy(), to_weight.numpy(), to_bias.numpy())
+    _run(normalize_gradient, (x, gradient, to_x), rule, numbers, to_weight.numpy(), to_bias.numpy())
     return to_x, to_weight, to_bias
 
 
@@ -48,9 +56,10 @@ class NormThenStep(torch.autograd.Function):
         return channels_second(to_x, False), to_weight, to_bias, None, None
 
 
-def _run(kernel: Any, matrices: tuple[Tensor, ...], rule: Rule | None, numbers: np.ndarray, *more: Any) -> None:
-    count, channels = matrices[0].numel(), matrices[0].shape[-1]
+def _run(kernel: Any, tensors: tuple[Tensor, ...], rule: Rule | None, numbers: Tensor, *more: Any) -> None:
+    """Tensors go by address where they can, since FSDP cannot free one that NumPy has seen."""
+    count, channels = tensors[0].numel(), tensors[0].shape[-1]
     chunks = max(1, min(MOST_CHUNKS, count // CHUNK_ELEMENTS, count // channels // LEAST_CHUNK_ROWS))
-    addresses, sums = [matrix.data_ptr() for matrix in matrices], np.empty((chunks, channels, 2))
-    arguments = *addresses, count // channels, rule or NO_RULE, bool(rule), numbers, sums, *more
-    run_kernel(kernel, chunks, 2 * numbers.strides[0], *arguments, keep=matrices)
+    addresses, sums = [tensor.data_ptr() for tensor in tensors], np.empty((chunks, channels, 2))
+    arguments = *addresses, count // channels, rule or NO_RULE, bool(rule), numbers.numpy(), sums, *more
+    run_kernel(kernel, chunks, 8 * numbers.shape[1], *arguments, keep=tensors)

@@ -56,21 +56,24 @@ def norm_kernels() -> Any:
     return norm
 
 
-def takes_product(x: Tensor, weight: Tensor, geometry: Geometry, may_reorder: bool) -> bool:
-    """Whether the types and sizes suit a kernel. `may_reorder` allows one that adds floats in an order of its own."""
+def takes_product(x: Tensor, weight: Tensor, geometry: Geometry, has_signs: bool, may_reorder: bool) -> bool:
+    """Whether the types and sizes suit a kernel.
+
+    `has_signs` says that the weights are −1, 0 or 1, and `may_reorder` that floats may be added in any order.
+    """
     is_float32 = x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and torch.is_autocast_enabled("cpu"))
     (outputs, inputs), pooled = weight.shape[:2], math.prod(geometry.pool)
     if not is_float32 or weight.dtype != torch.float32 or x.shape[1] != inputs or pooled > MAX_POOLED:
         return False
     positions = math.prod([max(0, length) for length in geometry.output_size(x.shape[2:])])
     macs = x.shape[0] * positions * pooled * weight.numel()
-    if is_stem(x, geometry):
+    if _is_stem(x, geometry):
         return may_reorder and macs >= LEAST_STEM_MACS and not x.requires_grad
     is_large = macs >= LEAST_MACS and x.shape[0] >= LEAST_ROWS and min(outputs, inputs) >= LEAST_CHANNELS
-    return is_large and not geometry.pad_value % 1
+    return has_signs and is_large and not geometry.pad_value % 1
 
 
-def is_stem(x: Tensor, geometry: Geometry) -> bool:
+def _is_stem(x: Tensor, geometry: Geometry) -> bool:
     """With so few inputs, writing the sums before the pool would cost more than computing them."""
     return x.shape[1] <= MOST_STEM_CHANNELS and math.prod(geometry.pool) > 1
 
@@ -83,7 +86,7 @@ def product(x: Tensor, weight: Tensor, rule: Rule | None, geometry: Geometry) ->
 
 def prepare_product(x: Tensor, weight: Tensor, rule: Rule | None, geometry: Geometry) -> Any:
     """A plan, which has the methods `forward` and `backward`, and the operands that they take; or None."""
-    if is_stem(x, geometry):
+    if _is_stem(x, geometry):
         from qnets.backends.cpu import pooled_stem
 
         return pooled_stem.prepare(x, weight, rule, geometry)

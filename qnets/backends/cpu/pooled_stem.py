@@ -37,7 +37,7 @@ class _Plan:
         self.geometry, self.size = geometry, (shape[0], *geometry.output_size(shape[2:]))
         self.rows, self.depth = shape[0] * len(table), weight[0].numel()
         self.threads = self.rows * weight.numel() / 2**18
-        fields = float_fields(weight.flatten(2).numpy(), table, geometry.pad_value)
+        fields = float_fields(weight.flatten(2).clone().numpy(), table, geometry.pad_value)
         fields |= {"source_stride": 4 * self.inputs, "source_positions": shape[2:].numel()}
         fields |= {"target_stride": 4 * self.channels, "tail": Tail.CHOICES}
         fields["adjacent"] = weight.shape[-1] if geometry.window.dilation[-1] == 1 else 1

@@ -31,14 +31,27 @@ def _chunk(task: int, chunks: int, rows: int) -> range:
 
 @shared
 def normalize(
-    progress: int, scratch: int, source: int, target: int, rows: int, rule: Rule, quantizes: bool, numbers: Array,
-    sums: Array, weight: Array, bias: Array, running_mean: Array, running_var: Array, momentum: float, eps: float,
-) -> None:  # fmt: skip
+    progress: int,
+    scratch: int,
+    source: int,
+    target: int,
+    weight: int,
+    bias: int,
+    rows: int,
+    rule: Rule,
+    quantizes: bool,
+    numbers: Array,
+    sums: Array,
+    running_mean: Array,
+    running_var: Array,
+    momentum: float,
+    eps: float,
+) -> None:
     """rule((x − mean) / std · weight + bias). It fills `numbers` and moves the running statistics.
 
     A chunk sums its distances from its own first row, which keeps the variance exact when the mean is large.
     """
-    chunks, channels, line, known = len(sums), len(weight), numbers.strides[0], address(numbers)
+    chunks, channels, line, known = len(sums), len(running_mean), numbers.strides[0], address(numbers)
     task = claim(progress)
     while task < chunks:
         mine = _chunk(task, chunks, rows)
@@ -62,7 +75,7 @@ def normalize(
             shift = sums[0, c, 0] / rows
             mean, variance = floats_at(source)[c] + shift, abs(sums[0, c, 1] / rows - shift * shift)
             numbers[MEAN, c], numbers[INVERSE_STD, c] = mean, 1 / math.sqrt(variance + eps)
-            numbers[GAIN, c], numbers[BIAS, c] = weight[c] * numbers[INVERSE_STD, c], bias[c]
+            numbers[GAIN, c], numbers[BIAS, c] = floats_at(weight)[c] * numbers[INVERSE_STD, c], floats_at(bias)[c]
             running_mean[c] += momentum * (mean - running_mean[c])
             running_var[c] += momentum * (variance * rows / (rows - 1) - running_var[c])
         task = complete(progress)
@@ -79,9 +92,19 @@ def normalize(
 
 @shared
 def normalize_gradient(
-    progress: int, scratch: int, source: int, gradient: int, target: int, rows: int, rule: Rule, quantizes: bool,
-    numbers: Array, sums: Array, to_weight: Array, to_bias: Array,
-) -> None:  # fmt: skip
+    progress: int,
+    scratch: int,
+    source: int,
+    gradient: int,
+    target: int,
+    rows: int,
+    rule: Rule,
+    quantizes: bool,
+    numbers: Array,
+    sums: Array,
+    to_weight: Array,
+    to_bias: Array,
+) -> None:
     """With g = gradient·slope and n = (x − mean) / std: the input's is gain·(g − mean(g) − n·mean(g·n))."""
     chunks, channels, line, known = len(sums), len(to_bias), numbers.strides[0], address(numbers)
     task = claim(progress)

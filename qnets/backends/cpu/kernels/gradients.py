@@ -107,9 +107,21 @@ def _load_windows(gradient: Array, choices: int, pooled: int, start: int, c: int
 
 @shared
 def weight_gradient(
-    progress: int, tables: int, gradient: Array, choices: Array, bits: Array, table: Array, planes: int,
-    low: float, spacing: float, units_each: int, blocks_each: int, kept_blocks: int, out: Array, totals: Array,
-) -> None:  # fmt: skip
+    progress: int,
+    tables: int,
+    gradient: Array,
+    choices: Array,
+    bits: Array,
+    table: Array,
+    planes: int,
+    low: float,
+    spacing: float,
+    units_each: int,
+    blocks_each: int,
+    kept_blocks: int,
+    out: Array,
+    totals: Array,
+) -> None:
     """out[channel, (tap, plane, input)] = Σ gradient·sign, reading padding as clear bits. Lanes are channels.
 
     `totals` (windows, channels) receives the gradient summed over images, from which the caller corrects for padding.
@@ -182,9 +194,16 @@ def _index_weights(bits: Array, turn: int, signs: Array, rows: int) -> None:
 
 @shared
 def input_gradient(
-    progress: int, tables: int, gradient: Array, choices: Array, bits: Array, signs: Array, window: Array,
-    units_each: int, out: Array,
-) -> None:  # fmt: skip
+    progress: int,
+    tables: int,
+    gradient: Array,
+    choices: Array,
+    bits: Array,
+    signs: Array,
+    window: Array,
+    units_each: int,
+    out: Array,
+) -> None:
     """out[image, position read, input] = Σ gradient·weight. Lanes are images, so any window is one vector's work.
 
     The first tasks fill `signs` from the weights' bits. Each later one owns 16 images and some units of 16 inputs.
