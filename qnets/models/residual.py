@@ -74,7 +74,11 @@ def resnet(
 
 def small_cifar(quantized: bool = True, *, in_channels: int = 3, classes: int = 10) -> nn.Sequential:
     """A `resnet` of five blocks, sized to learn CIFAR-10 in half an hour on two cores."""
-    return resnet(
-        quantized, widths=(96, 192, 384), depth=(1, 2, 2), pooled_stem=True, in_channels=in_channels, classes=classes,
-        activation=lambda _: nn.LeakyReLU(0.2, inplace=True),  # as accurate here as a PReLU, and quicker to train
-    )  # fmt: skip
+    sizes: dict[str, Any] = {
+        "widths": (96, 192, 384),
+        "depth": (1, 2, 2),
+        "in_channels": in_channels,
+        "classes": classes,
+    }
+    # A leaky ReLU is as accurate here as a PReLU, and quicker to train.
+    return resnet(quantized, activation=lambda _: nn.LeakyReLU(0.2, inplace=True), pooled_stem=True, **sizes)

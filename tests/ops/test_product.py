@@ -78,9 +78,15 @@ def test_a_pooled_stem_agrees_with_torch(seed, monkeypatch):
     inputs, dims = pick([1, 3, 4]), pick([1, 2, 2, 3])
     options = {"stride": pick([1, 2]), "dilation": pick([1, 2]), "padding": pick([0, 1, "same"]), "pool": 2}
     layer = QuantConv(
-        inputs, pick([1, 16, 50, 96]), (pick([1, 3, 4]),) * dims, pad_value=pick([0, 0.5]), **options,
-        weight_quantizer=pick([None, Sign()]), output_quantizer=None, batchnorm=nn.Sequential(),
-    )  # fmt: skip
+        inputs,
+        pick([1, 16, 50, 96]),
+        (pick([1, 3, 4]),) * dims,
+        pad_value=pick([0, 0.5]),
+        **options,
+        weight_quantizer=pick([None, Sign()]),
+        output_quantizer=None,
+        batchnorm=nn.Sequential(),
+    )
     x = torch.randn(pick([1, 7]), *(pick([11, 14]) for _ in range(dims)), inputs).movedim(-1, 1)
     y = layer(x := pick([x, x.contiguous()]))
     with plain_torch():
