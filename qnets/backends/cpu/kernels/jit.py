@@ -25,6 +25,7 @@ vector_of = ir.VectorType
 
 # Numba's cache notices edits to a kernel's own file only, so the name under which it is filed covers all of them.
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+_ENTRY_POINTS: list[Any] = []  # steps hold only their addresses
 
 
 class _ForgivingCache(FunctionCache):
@@ -45,19 +46,28 @@ def inlined(function: Callable[..., Any]) -> Any:
     return njit(error_model="numpy", inline="always")(function)
 
 
-def kernel(function: Callable[..., Any], signature: tuple[Any, ...] = ()) -> Any:
+def kernel(function: Callable[..., Any], signature: tuple[Any, ...] = (), for_c: bool = False) -> Any:
     """Compiles a function that Python calls. It runs without the GIL, and is cached on the disk.
 
     With a `signature` it is compiled at once, and never again for arrays that are read-only or laid out otherwise.
     """
     function.__qualname__ += f"_{TARGET.name}_{_SOURCES:x}"
-    compiled = njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True)(function)
+    compiled = njit(error_model="numpy", nogil=True, no_cfunc_wrapper=not for_c)(function)
     with contextlib.suppress(RuntimeError):  # if no folder is writable, each process compiles for itself
         compiled._cache = _ForgivingCache(function)
     if signature:
         compiled.compile(signature)
         compiled.disable_compile()
     return compiled
+
+
+def entry_point(function: Callable[..., None], variant: str, signature: tuple[Any, ...]) -> int:
+    """Compiles a function by itself, for `call_at`, so that only those who need this variant of it wait for it."""
+    function.__qualname__ = f"{function.__name__}_{variant}"
+    compiled = kernel(function, signature, for_c=True)
+    _ENTRY_POINTS.append(compiled)
+    result = compiled.overloads[signature]
+    return result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name)
 
 
 def primitive(returns: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
@@ -78,6 +88,14 @@ def primitive(returns: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
         return intrinsic(typer)
 
     return decorate
+
+
+@primitive()
+def call_at(address: "Value", arguments: "Value") -> None:
+    """Calls an `entry_point` on a tuple."""
+    operands = cgutils.unpack_tuple(address.builder, arguments.raw)
+    kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+    address.emit("call", address.pointer(kind), operands)
 
 
 def _operator(for_integers: str, for_floats: str = "") -> Callable[["Value", Any], "Value"]:

@@ -105,6 +105,11 @@ def round_up(number: int, multiple: int) -> int:
     return number + -number % multiple
 
 
+def patch_stride(length: int) -> int:
+    """Room to overrun and for a total, in an odd count of lines, which spreads the patches over the cache."""
+    return round_up(length + 36, 64) | 64
+
+
 def bit_bytes(channels: int) -> int:
     """Bytes in one plane of a row of bits."""
     return round_up(channels, 16) // 8

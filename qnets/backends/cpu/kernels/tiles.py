@@ -14,6 +14,8 @@ from qnets.backends.cpu.kernels.jit import F32, I8, I16, I32, I64, Value, Variab
 from qnets.backends.cpu.kernels.target import FEATURES, TARGET
 from qnets.backends.cpu.kernels.vectors import FLOATS, LANES, embedded
 
+Shape = tuple[int, int]  # rows × vectors
+
 BY_TABLE, BY_PAIRS = TARGET.counter == "table", TARGET.counter == "pairs"
 WIDTH = TARGET.vector_bytes
 BIT_ROWS, BIT_VECTORS = TARGET.bit_tile
@@ -36,18 +38,18 @@ def _add_into(address: Value, totals: Value, gain: Value) -> None:
     address.store(floats.call("llvm.fmuladd.{}", gain.splat(kind.count), address.load(kind)))
 
 
-def _zeros(anchor: Value, kind: Any, *shape: int) -> dict[tuple[int, ...], Variable]:
+def zeros(anchor: Value, kind: Any, *shape: int) -> dict[tuple[int, ...], Variable]:
     return {index: Variable(anchor.constant(kind, 0)) for index in np.ndindex(shape)}
 
 
-def _run_length(steps: Value, start: Value, most: int) -> Value:
+def run_length(steps: Value, start: Value, most: int) -> Value:
     return (steps - start).call("llvm.smin.{}", steps.constant(steps.kind, most))
 
 
 @primitive()
 def float_tile(patches: Value, stride: Value, gap: Value, weights: Value, steps: Value, sums: Value) -> None:
     """Σ patch·weight, where steps are floats `gap` bytes apart. It replaces the sums, and needs no gain."""
-    totals = _zeros(steps, FLOATS, *TARGET.float_tile)
+    totals = zeros(steps, FLOATS, *TARGET.float_tile)
     for step in repeat(steps):
         for (row, column), total in totals.items():
             x = (patches + stride * row + step * gap).load(F32).splat(LANES)
@@ -58,16 +60,22 @@ def float_tile(patches: Value, stride: Value, gap: Value, weights: Value, steps:
 
 
 def _popcount_tile(
-    rows: int, columns: int, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value,
+    shape: Shape,
+    patches: Value,
+    stride: Value,
+    weights: Value,
+    steps: Value,
+    sums: Value,
+    gain: Value,
     masked: bool = False,
-) -> None:  # fmt: skip
+) -> None:
     """The total is Σ popcount(patch ^ sign), or Σ popcount((patch ^ sign) & mask), and a step is 32 bits."""
     words = vector_of(I32, WIDTH // 4)
     counted = I8 if TARGET.counter == "bytes" else I32
     run = 31 if counted == I8 else 2**20  # steps before a count could overflow
     for start in repeat(steps, run):
-        counts = _zeros(steps, vector_of(counted, 8 * WIDTH // counted.width), rows, columns)
-        for index in repeat(_run_length(steps, start, run)):
+        counts = zeros(steps, vector_of(counted, 8 * WIDTH // counted.width), *shape)
+        for index in repeat(run_length(steps, start, run)):
             step = start + index
             for (row, column), count in counts.items():
                 at = weights + (step * ((1 + masked) * BIT_VECTORS) + column) * WIDTH
@@ -88,7 +96,7 @@ def _pair_sums(lanes: Value, wider: Any) -> Value:
 
 
 def _pairs_tile(
-    rows: int, columns: int, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value
+    shape: Shape, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value
 ) -> None:
     """The total is Σ 2·popcount(half), over pairs of steps: four instructions where two popcounts take six.
 
@@ -96,7 +104,7 @@ def _pairs_tile(
     the two words' mismatches add up to X − W + 2·half, where half is the majority of x ^ w, not X, and W.
     """
     words = vector_of(I32, LANES)
-    counts = _zeros(steps, words, rows, columns)
+    counts = zeros(steps, words, *shape)
     for step in repeat(steps, 2):
         for (row, column), count in counts.items():
             x, x_odd = ((patches + stride * row + (step + k) * 4).load(I32).splat(LANES) for k in (0, 1))
@@ -154,19 +162,20 @@ def pair_up(first: Value, second: Value, count: Value, target: Value, parities: 
 
 
 def _table_tile(
-    rows: int, columns: int, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value
+    shape: Shape, patches: Value, stride: Value, weights: Value, steps: Value, sums: Value, gain: Value
 ) -> None:
     """The total is Σ 2·half(patch, sign) on AVX2, which has no popcount: the mismatches, but for the parities.
 
     A nibble of each of two rows picks a table, and one byte shuffle looks up 32 channels' weight nibbles in it.
     A step's seven results add up within a byte's halves, so 1,792 products take sixteen instructions.
     """
+    rows, columns = shape
     tables, octets, pairs = embedded(steps, "pair_tables", _PAIR_TABLES), vector_of(I8, 32), rows // 2
     run = 255 // (2 * NIBBLES)  # steps before a byte could overflow
-    wide = _zeros(steps, vector_of(I16, 16), rows, columns, 2)
+    wide = zeros(steps, vector_of(I16, 16), rows, columns, 2)
     for start in repeat(steps, run):
-        plain, shifted = (_zeros(steps, octets, pairs, columns) for _ in range(2))
-        for index in repeat(_run_length(steps, start, run)):
+        plain, shifted = (zeros(steps, octets, pairs, columns) for _ in range(2))
+        for index in repeat(run_length(steps, start, run)):
             found: dict[tuple[int, ...], Value] = {}
             for part, pair, column in product(range(NIBBLES), range(pairs), range(columns)):
                 nibble = (start + index) * NIBBLES + part
@@ -191,7 +200,7 @@ def _table_tile(
 
 
 def _tile(emit: Any, rows: int, columns: int, **options: bool) -> Any:
-    return primitive()(lambda a, b, c, d, e, f: emit(rows, columns, a, b, c, d, e, f, **options))
+    return primitive()(lambda a, b, c, d, e, f: emit((rows, columns), a, b, c, d, e, f, **options))
 
 
 _binary_tile = {"table": _table_tile, "pairs": _pairs_tile, "bytes": _popcount_tile}[TARGET.counter]

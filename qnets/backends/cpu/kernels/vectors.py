@@ -127,6 +127,18 @@ def magnitude(a: Value) -> Value:
     return a.call("llvm.fabs.{}")
 
 
+@primitive(vector)
+def nearest(a: Value) -> Value:
+    """Whole numbers, with halves to even."""
+    return a.call("llvm.rint.{}")
+
+
+@primitive(types.float32)
+def largest(a: Value) -> Value:
+    """Of the lanes that are not NaN."""
+    return a.call("llvm.vector.reduce.fmax.{}", returns=F32)
+
+
 @primitive(types.int64)
 def count_bits(word: Value) -> Value:
     return word.call("llvm.ctpop.{}")
@@ -170,6 +182,12 @@ def load_bytes(address: Value) -> Value:
 @primitive()
 def copy_32(target: Value, source: Value) -> None:
     target.store(source.load(vector_of(I8, 32)))
+
+
+@primitive()
+def copy(target: Value, source: Value, count: Value) -> None:
+    """Exactly `count` bytes."""
+    cgutils.raw_memcpy(target.builder, target.pointer(I8).raw, source.pointer(I8).raw, count.raw, 1)
 
 
 @primitive()
