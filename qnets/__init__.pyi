@@ -17,6 +17,7 @@ from .layers import L0Gate as L0Gate
 from .layers import Normalize as Normalize
 from .layers import Normalized as Normalized
 from .layers import QuantConv as QuantConv
+from .layers import QuantConvTranspose as QuantConvTranspose
 from .layers import QuantDense as QuantDense
 from .layers import ShiftedPReLU as ShiftedPReLU
 from .layers import l0_penalty as l0_penalty

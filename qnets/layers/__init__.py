@@ -3,6 +3,7 @@
 from qnets.layers.base import QuantLayer
 from qnets.layers.channelwise import Normalize, Normalized, ShiftedPReLU, unscaled_batchnorm
 from qnets.layers.conv import QuantConv
+from qnets.layers.conv_transpose import QuantConvTranspose
 from qnets.layers.dense import QuantDense
 from qnets.layers.features import FeatureQuantizer
 from qnets.layers.sparsity import L0Gate, l0_penalty
@@ -14,6 +15,7 @@ __all__ = [
     "Normalize",
     "Normalized",
     "QuantConv",
+    "QuantConvTranspose",
     "QuantDense",
     "QuantLayer",
     "ShiftedPReLU",

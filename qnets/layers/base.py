@@ -59,7 +59,9 @@ class QuantLayer(Clipped):
     ) -> None:
         super().__init__()
         channels, dims = weight_shape[0], len(weight_shape) - 2
-        self.weight = nn.Parameter(torch.empty(weight_shape, device=device, dtype=dtype))
+        self.weight = nn.Parameter(
+            self.outputs_first(torch.empty(weight_shape, device=device, dtype=dtype)).contiguous()
+        )
         self.bias = nn.Parameter(self.weight.new_zeros(channels)) if bias else None
         self.weight_lims = weight_lims
 
@@ -67,8 +69,8 @@ class QuantLayer(Clipped):
         self.weight_quantizer = as_quantizer(weight_quantizer, "weight_quantizer")
         _refuse_constant_weights(self.weight_quantizer, self.weight_lims)
         self._init_weight(init)
-        self.weight_quantizer = self.weight_quantizer.for_weight(self.weight)
-        self.weight_sparsifier = weight_sparsifier and weight_sparsifier.for_weight(self.weight)
+        self.weight_quantizer = self.weight_quantizer.for_weight(self.outputs_first(self.weight))
+        self.weight_sparsifier = weight_sparsifier and weight_sparsifier.for_weight(self.outputs_first(self.weight))
         self.pool = pool
         if not isinstance(batchnorm, nn.Module):
             batchnorm = BATCHNORMS[dims](channels, device=device, dtype=dtype) if batchnorm else nn.Identity()
@@ -99,15 +101,25 @@ class QuantLayer(Clipped):
 
     def product(self, x: Tensor, weight: Tensor, quantizer: Quantizer = IDENTITY, pool: nn.Module = NOTHING) -> Tensor:
         """pool(x ⋆ quantizer(weight)), (N, out, ...)."""
-        levels = self.weight_levels
-        # In training, a batchnorm's statistics move every tie off its threshold, and gates are not whole.
+        weights = ops.Weights(weight, quantizer, self.weight_levels, self._has_exact_sums())
+        return ops.product(self.spread(x), weights, self.window(x.shape[2:]), self.pad_value, pool)
+
+    def _has_exact_sums(self) -> bool:
+        """In training, a batchnorm's statistics move every tie off its threshold, and gates are not whole."""
         has_ties = not self.training or (isinstance(self.norm, nn.Identity) and not self.weight_sparsifier)
-        weights = ops.Weights(weight, quantizer, levels, are_exact=has_ties and is_whole(levels))
-        return ops.product(x, weights, self.window(x.shape[2:]), self.pad_value, pool)
+        return has_ties and is_whole(self.weight_levels)
+
+    def spread(self, x: Tensor) -> Tensor:
+        """The input as the window slides over it. It may only move, repeat or drop elements, and add zeros."""
+        return x
 
     def window(self, size: Sequence[int]) -> Window:
         """The window, with its padding, for an input of this spatial size."""
         return NO_WINDOW
+
+    def outputs_first(self, weight: Tensor) -> Tensor:
+        """From the layout of `weight` to the product's (out, in, *kernel), or back."""
+        return weight
 
     def _only_rounds(self) -> bool:
         """Whether `factored_weight` is the weight quantizer's output and no more."""
@@ -130,7 +142,9 @@ class QuantLayer(Clipped):
     def reset_parameters(self) -> None:
         """Draws new weights by the default rule and zeroes the bias. Child modules have resets of their own."""
         self._init_weight()
-        self.weight_quantizer.load_state_dict(self.weight_quantizer.for_weight(self.weight).state_dict())
+        self.weight_quantizer.load_state_dict(
+            self.weight_quantizer.for_weight(self.outputs_first(self.weight)).state_dict()
+        )
         if self.bias is not None:
             self.bias.zero_()
 
@@ -139,12 +153,12 @@ class QuantLayer(Clipped):
 
         Evenly spaced levels enter as whole numbers, so that the sums can be exact.
         """
-        values, scale = self.weight_quantizer.factor(self.weight)
+        values, scale = self.weight_quantizer.factor(self.outputs_first(self.weight))
         if (unit := unit_of(self.weight_quantizer.levels)) != 1:
             values = whole_if_near(values / unit)
             scale = unit * (values.new_ones(len(values)) if scale is None else scale)
         for mask in self._masks():
-            values = values * mask
+            values = values * self.outputs_first(mask)
         return self.weight_sparsifier(values) if self.weight_sparsifier else values, scale
 
     @property
@@ -157,7 +171,7 @@ class QuantLayer(Clipped):
     def quantized_weight(self) -> Tensor:
         """The weights that the layer applies, scale included, in the shape of `weight`."""
         values, scale = self.factored_weight()
-        return values if scale is None else values * along(scale, values, 0)
+        return self.outputs_first(values if scale is None else values * along(scale, values, 0))
 
     def latent_weights(self) -> list[nn.Parameter]:
         """The parameters behind `weight`: itself, unless it is pruned or parametrized."""

@@ -1,17 +1,18 @@
 """The kinds of float layer that `quantize` knows, and which of them a `QuantLayer` can stand in for."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from qnets.layers import QuantConv, QuantDense, QuantLayer
+from qnets.layers import QuantConv, QuantConvTranspose, QuantDense, QuantLayer
 from qnets.layers.in_place import Layout, QuantizedInPlace
 from qnets.ops.choice import has_stock
 from qnets.quantizers import Quantizer
 from qnets.torch_internals import Convolution
 
-STOCK = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+STOCK = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 HARMLESS = {"__init__", "__repr__", "reset_parameters", "extra_repr"}  # a subclass's methods that nothing will miss
 
 
@@ -51,9 +52,9 @@ def tensors_behind(module: nn.Module, weight: str) -> list[Tensor]:
 
 
 def is_replaceable(layer: nn.Module) -> bool:
-    """Whether it does what a stock linear layer or zero-padded convolution does, and offers nothing more."""
+    """Whether it does what a stock linear layer or convolution does, and offers nothing more."""
     kind = parametrize.type_before_parametrizations(layer)
-    if not issubclass(kind, STOCK) or getattr(layer, "padding_mode", "zeros") != "zeros" or "forward" in vars(layer):
+    if not issubclass(kind, STOCK) or "forward" in vars(layer):
         return False
     stock = next(base for base in kind.__mro__ if base in STOCK)
     added = [member for base in kind.__mro__ if base not in stock.__mro__ for member in vars(base).items()]
@@ -95,8 +96,11 @@ def replacement(layer: Any, weights: Quantizer, inputs: Quantizer) -> QuantLayer
     if isinstance(layer, nn.Linear):
         made = QuantDense(layer.in_features, layer.out_features, **options)
     else:
-        options |= {option: getattr(layer, option) for option in ("stride", "padding", "dilation", "groups")}
-        made = QuantConv(layer.in_channels, layer.out_channels, layer.kernel_size, **options)
+        options |= {
+            option: getattr(layer, option) for option in ("stride", "padding", "dilation", "groups", "padding_mode")
+        }
+        kind = partial(QuantConvTranspose, output_padding=layer.output_padding) if layer.transposed else QuantConv
+        made = kind(layer.in_channels, layer.out_channels, layer.kernel_size, **options)
     made.train(layer.training).input_quantizer = inputs
     del made.weight, made.bias
     for name in getattr(layer, "parametrizations", ()):  # for the class's property: the float layer's list follows
