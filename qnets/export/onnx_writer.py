@@ -11,6 +11,7 @@ from qnets.files import StrPath, replacing
 from qnets.graph import (
     Activation,
     Affine,
+    Constant,
     Conv,
     Dense,
     Graph,
@@ -18,45 +19,46 @@ from qnets.graph import (
     Node,
     Pool,
     Product,
+    Remap,
     Reshape,
     Threshold,
     Value,
     Window,
 )
+from qnets.graph.network import spans
 from qnets.levels import is_whole
 
 FLOAT = TensorProto.FLOAT
+JOINS = {"add": "Add", "multiply": "Mul", "divide": "Div"}
 
 
 class OnnxWriter:
     """Each method adds operators and returns the name of their result."""
 
     opsets: tuple[tuple[str, int], ...] = (("", 13),)
+    takes_bytes = True
 
     def __init__(self, graph: Graph, batch: int | str) -> None:
         self.graph, self.batch = graph, batch
         self.operators: list[Any] = []
         self.constants: list[Any] = []
+        self.inputs: list[Any] = []
+        self.outputs: list[Any] = []
         last = max((index for index, node in enumerate(graph.nodes) if isinstance(node, Threshold)), default=0)
         self.before_a_threshold = set(graph.nodes[:last])
 
     def save(self, path: StrPath) -> None:
         graph = self.graph
-        input_type, first = self.input()
-        names = [first]
+        names = [self.joined_inputs()]
         for node, readers in zip(graph.nodes, graph.readers()[1:], strict=True):
             value = graph.values[node.inputs[0]]
             name = self.node(node, value, *(names[number] for number in node.inputs))
             may_fuse = any(isinstance(graph.nodes[reader - 1], Affine | Activation | Join) for reader in readers)
             names.append(self.kept_whole(name) if may_fuse and _has_whole_sums(node, value) else name)
-        self.operators[-1].output[0] = "output"
-        ends = [
-            [helper.make_tensor_value_info(name, kind, [self.batch, *value.shape])]
-            for name, kind, value in (("input", input_type, graph.values[0]), ("output", FLOAT, graph.values[-1]))
-        ]
+        self.split_outputs(names[-1])
         if sum(len(constant.raw_data) for constant in self.constants) >= checker.MAXIMUM_PROTOBUF - 2**24:
             raise ExportError("the model is past ONNX's limit of 2 GB for one file")
-        body = helper.make_graph(self.operators, "qnets", ends[0], ends[1], self.constants)
+        body = helper.make_graph(self.operators, "qnets", self.inputs, self.outputs, self.constants)
         opsets = [helper.make_opsetid(*opset) for opset in self.opsets]
         model = helper.make_model(body, producer_name="qnets", opset_imports=opsets, ir_version=8)
         if graph.classes:
@@ -64,8 +66,31 @@ class OnnxWriter:
         with replacing(path) as file:
             file.write(model.SerializeToString())
 
-    def input(self) -> tuple[int, str]:
-        return (TensorProto.UINT8, self.op("Cast", "input", to=FLOAT)) if self.graph.pixels else (FLOAT, "input")
+    def joined_inputs(self) -> str:
+        graph = self.graph
+        if not graph.input_parts:
+            return self.input("input", graph.input_shape, graph.pixels)
+        parts = enumerate(zip(graph.input_parts, graph.pixel_parts, strict=True))
+        flat = [self.op("Flatten", self.input(f"input{index}", *part)) for index, part in parts]
+        return self.op("Concat", *flat, axis=1)
+
+    def input(self, name: str, shape: tuple[int, ...], is_pixels: bool) -> str:
+        kind = TensorProto.UINT8 if is_pixels and self.takes_bytes else FLOAT
+        self.inputs.append(helper.make_tensor_value_info(name, kind, [self.batch, *shape]))
+        return name if kind == FLOAT else self.op("Cast", name, to=FLOAT)
+
+    def split_outputs(self, y: str) -> None:
+        parts, keys = self.graph.output_parts, self.graph.output_names
+        if not parts:
+            self.output("output", self.graph.values[-1].shape)
+        for index, (shape, span) in enumerate(zip(parts, spans(parts), strict=True)):
+            self.reshaped(self.op("Slice", y, *np.array([[span.start], [span.stop], [1]])), shape)
+            self.output(f"output_{keys[index]}" if keys else f"output{index}", shape)
+
+    def output(self, name: str, shape: tuple[int, ...]) -> None:
+        """Names the last operator's result."""
+        self.operators[-1].output[0] = name
+        self.outputs.append(helper.make_tensor_value_info(name, FLOAT, [self.batch, *shape]))
 
     def kept_whole(self, sums: str) -> str:
         """Changes no number, but stops an optimizer from folding a scale, a bias or a shortcut into the product."""
@@ -108,12 +133,37 @@ class OnnxWriter:
                     **_geometry(node.window, node.kind == "max"),
                 )
             case Reshape():
-                return self.op("Reshape", x, np.array([0 if isinstance(self.batch, str) else self.batch, *node.shape]))
-            case Join(kind="add"):
-                return self.op("Add", x, *others)
+                return self.reshaped(x, node.shape)
+            case Remap():
+                return self.remap(node, value, x)
+            case Constant():
+                return self.op("Expand", node.numbers[None], self.batch_of(x, node.numbers))
+            case Join() if node.kind in JOINS:
+                return self.op(JOINS[node.kind], x, *others)
             case Join(kind="concat"):
                 return self.op("Concat", x, *others, axis=1)
         raise unknown(node, "ONNX")
+
+    def reshaped(self, x: str, shape: tuple[int, ...]) -> str:
+        return self.op("Reshape", x, np.array([0 if isinstance(self.batch, str) else self.batch, *shape]))
+
+    def batch_of(self, x: str, numbers: np.ndarray) -> str | np.ndarray:
+        """The shape of a batch of these numbers that is as long as x."""
+        if isinstance(self.batch, int):
+            return np.array([self.batch, *numbers.shape])
+        return self.op("Concat", self.op("Gather", self.op("Shape", x), np.array([0])), np.array(numbers.shape), axis=0)
+
+    def remap(self, node: Remap, value: Value, x: str) -> str:
+        """A Gather. The file holds each axis's offsets, and a runtime adds them up once, as it loads."""
+        first, *others = np.ix_(*node.lines)
+        table: Any = first.astype(np.int64)
+        for line in others:
+            table = self.op("Add", table, line.astype(np.int64))
+        x = self.reshaped(x, (value.size,))
+        if node.is_filled:
+            x = self.op("Pad", x, np.array([0, 0, 0, 1]), np.array(node.fill, np.float32))
+            table = self.op("Max", table, np.array([-1]))
+        return self.op("Gather", x, table, axis=1)
 
     def padded(self, x: str, window: Window, value: Any) -> tuple[str, list[int]]:
         """The padded input, and the padding that is left to do: none."""
@@ -155,6 +205,10 @@ class OnnxWriter:
                 return self.op("PRelu", x, parameters[0])
             case "divide":
                 return self.op("Div", x, parameters[0])
+            case "hardsigmoid":
+                return self.op("HardSigmoid", x, alpha=1 / 6)
+            case "hardswish":
+                return self.op("Mul", x, self.op("HardSigmoid", x, alpha=1 / 6))
             case "tanh" | "sigmoid":
                 return self.op(node.kind.capitalize(), x)
             case "silu":

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from qnets.export.common import refusal, spacing, whole_thresholds
-from qnets.export.onnx_writer import FLOAT, OnnxWriter, along
+from qnets.export.onnx_writer import OnnxWriter, along
 from qnets.graph import Product, Threshold, Value
 
 DOMAIN = "qonnx.custom_op.general"
@@ -17,9 +17,7 @@ def _floats(numbers: object) -> np.ndarray:
 
 class QonnxWriter(OnnxWriter):
     opsets = (("", 13), (DOMAIN, 1))
-
-    def input(self) -> tuple[int, str]:
-        return FLOAT, "input"
+    takes_bytes = False
 
     def kept_whole(self, sums: str) -> str:
         return sums  # these tools run each operator as it is written, and hls4ml has no Round

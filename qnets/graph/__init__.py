@@ -1,24 +1,13 @@
 """The frozen form of a network: its nodes, their meaning in NumPy, and its file. None of it needs torch."""
 
 from qnets.graph.network import Graph, stored_bytes
-from qnets.graph.nodes import (
-    Activation,
-    Affine,
-    Conv,
-    Dense,
-    Join,
-    Node,
-    Pool,
-    Product,
-    Reshape,
-    Threshold,
-    Value,
-    Window,
-)
+from qnets.graph.nodes import Activation, Affine, Conv, Dense, Node, Pool, Product, Threshold, Value, Window
+from qnets.graph.structure import Constant, Join, Remap, Reshape
 
 __all__ = [
     "Activation",
     "Affine",
+    "Constant",
     "Conv",
     "Dense",
     "Graph",
@@ -26,6 +15,7 @@ __all__ = [
     "Node",
     "Pool",
     "Product",
+    "Remap",
     "Reshape",
     "Threshold",
     "Value",

@@ -1,11 +1,13 @@
 """A whole frozen network."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from qnets.graph.nodes import Activation, Conv, Node, Pool, Product, Reshape, Shape, Value, require
+from qnets.graph.nodes import Activation, Conv, Node, Pool, Product, Shape, Value, are_whole, require
+from qnets.graph.structure import Remap, Reshape
 
 MAX_NODES = 4096
 MAX_TOTAL = 2**29  # of weights; and of the elements in all values and windows, which bounds an engine's memory
@@ -23,6 +25,11 @@ class Graph:
         classes: The names of the outputs, if known.
         features: The names of the input's elements, in order, if known.
         example_range: The least and greatest number in the example, if known. It tells how to scale images.
+        input_parts: The shapes of several inputs, which lie flat and end to end in the one.
+        pixel_parts: For each of those, whether it is 8-bit pixels. `pixels` tells that all are.
+        output_parts: The shapes of several outputs, which lie likewise in the one.
+        output_names: Their keys, if the model returns a dict.
+        size_step: For each spatial axis, by how much the input may grow or shrink, any number of times; if it may.
         values: The input, then each node's output.
     """
 
@@ -33,6 +40,11 @@ class Graph:
     classes: tuple[str, ...] = ()
     features: tuple[str, ...] = ()
     example_range: tuple[float, ...] = ()
+    input_parts: tuple[Shape, ...] = ()
+    pixel_parts: tuple[bool, ...] = ()
+    output_parts: tuple[Shape, ...] = ()
+    output_names: tuple[str, ...] = ()
+    size_step: Shape = ()
     values: tuple[Value, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -57,13 +69,20 @@ class Graph:
             )
         _check_names(self.classes, 2 if values[-1].size == 1 else values[-1].channels, "class")  # one logit is two
         _check_names(self.features, values[0].size, "feature")
+        _check_parts(self.input_parts, values[0])
+        _check_parts(self.output_parts, values[-1])
+        _check_names(self.output_names, len(self.output_parts), "output")
+        has_kinds = tuple(map(type, self.pixel_parts)) == (bool,) * len(self.input_parts)
+        require(has_kinds and (all(self.pixel_parts) or not self.pixels), "the inputs' kinds are not valid")
+        is_step = are_whole(self.size_step, 1) and len(self.size_step) in (0, len(self.input_shape) - 1)
+        require(is_step, "the step between its sizes is not valid")
         object.__setattr__(self, "values", tuple(values))
 
     @property
     def decision_boundary(self) -> float:
         """A lone output means class 1 where it is above this: 0.5 for a sigmoid's probability, and 0 for a logit."""
         last = self.nodes[-1]
-        while isinstance(last, Reshape | Pool) and last.inputs[0]:  # these leave a probability one
+        while isinstance(last, Reshape | Remap | Pool) and last.inputs[0]:  # these leave a probability one
             last = self.nodes[last.inputs[0] - 1]
         return 0.5 if isinstance(last, Activation) and last.kind == "sigmoid" else 0.0
 
@@ -79,6 +98,17 @@ class Graph:
 def _check_names(names: tuple[str, ...], count: int, kind: str) -> None:
     named = isinstance(names, tuple) and all(isinstance(name, str) for name in names)
     require(named and len(names) in (0, count), f"expected {count} {kind} names")
+
+
+def _check_parts(parts: tuple[Shape, ...], whole: Value) -> None:
+    fits = parts == () or (isinstance(parts, tuple) and (sum(Value(shape).size for shape in parts),) == whole.shape)
+    require(fits, f"its inputs or outputs do not make up the shape {whole.shape}")
+
+
+def spans(parts: tuple[Shape, ...]) -> list[slice]:
+    """Where each of several inputs or outputs lies in the flat one."""
+    ends = itertools.accumulate(map(math.prod, parts), initial=0)
+    return [slice(start, stop) for start, stop in itertools.pairwise(ends)]
 
 
 def input_value(shape: Shape, pixels: bool) -> Value:

@@ -20,26 +20,26 @@ def require(condition: Any, message: str) -> None:
         raise ValueError(message)
 
 
-def _whole_numbers(numbers: Any, least: int) -> bool:
+def are_whole(numbers: Any, least: int) -> bool:
     return isinstance(numbers, tuple) and all(type(n) is int and least <= n <= MAX_ELEMENTS for n in numbers)
 
 
-def _is_number(number: Any) -> bool:
+def is_number(number: Any) -> bool:
     return type(number) in (int, float) and abs(number) < 1e30
 
 
 def _check_levels(levels: Any) -> None:
-    valid = isinstance(levels, tuple) and 2 <= len(levels) <= 256 and all(map(_is_number, levels))
+    valid = isinstance(levels, tuple) and 2 <= len(levels) <= 256 and all(map(is_number, levels))
     require(valid and (np.diff(np.float32(levels)) > 0).all(), "levels must be 2 to 256 ascending numbers")
 
 
-def _check_floats(array: Any, shape: Shape, what: str) -> None:
+def check_floats(array: Any, shape: Shape, what: str) -> None:
     valid = isinstance(array, np.ndarray) and array.dtype == np.float32 and array.shape == shape
     require(valid, f"its {what} must be float32 of shape {shape}")
     require(np.isfinite(array).all(), f"its {what} must be finite")
 
 
-def _bound_of(numbers: Any) -> int | None:
+def bound_of(numbers: Any) -> int | None:
     """The largest magnitude, if all are whole."""
     numbers = np.asarray(numbers, np.float64)
     return int(np.abs(numbers).max()) if (numbers % 1 == 0).all() else None
@@ -60,7 +60,7 @@ class Value:
     bound: int | None = None
 
     def __post_init__(self) -> None:
-        require(_whole_numbers(self.shape, 1) and 1 <= len(self.shape) <= 4, f"cannot hold the shape {self.shape}")
+        require(are_whole(self.shape, 1) and 1 <= len(self.shape) <= 5, f"cannot hold the shape {self.shape}")
         require(self.size <= MAX_ELEMENTS, f"the shape {self.shape} is past the limit of {MAX_ELEMENTS} elements")
         if self.bound is not None and self.bound > EXACT:
             object.__setattr__(self, "bound", None)
@@ -81,8 +81,8 @@ class Value:
 def _checked_size(window: Window, x: Value) -> Shape:
     """The number of windows along each axis of `x`."""
     parts = window.kernel, window.stride, window.dilation, window.before, window.after
-    valid = all(_whole_numbers(part, index < 3) and len(part) == len(x.shape) - 1 for index, part in enumerate(parts))
-    require(valid and window.kernel, f"{window} does not suit the shape {x.shape}")
+    valid = all(are_whole(part, index < 3) and len(part) == len(x.shape) - 1 for index, part in enumerate(parts))
+    require(valid and 1 <= len(window.kernel) <= 3, f"{window} does not suit the shape {x.shape}")
     size = window.output_size(x.shape[1:])
     require(min(size) > 0, f"its window is larger than its input of shape {x.shape}")
     padded = math.prod(n + a + b for n, (a, b) in zip(x.shape[1:], window.margins, strict=True))
@@ -132,8 +132,8 @@ class Product(Node):
                 "a weight is not one of its levels",
             )
         else:
-            _check_floats(self.weight, self.weight.shape, "weights")
-        largest, pad = _bound_of(self.levels or 0.5), _bound_of(pad_value)
+            check_floats(self.weight, self.weight.shape, "weights")
+        largest, pad = bound_of(self.levels or 0.5), bound_of(pad_value)
         if largest is None or pad is None or x.bound is None:
             return Value((len(self.weight), *size))
         gain, reach = self.weight[0].size * largest, max(x.bound, pad)
@@ -161,9 +161,7 @@ class Conv(Product):
 
     def output(self, x: Value) -> Value:
         size = _checked_size(self.window, x)
-        require(
-            _whole_numbers((self.groups,), 1) and _is_number(self.pad_value), "its groups or pad value are not valid"
-        )
+        require(are_whole((self.groups,), 1) and is_number(self.pad_value), "its groups or pad value are not valid")
         fits = (
             self.weight.shape[1:] == (x.channels / self.groups, *self.window.kernel)
             and len(self.weight) % self.groups == 0
@@ -186,13 +184,13 @@ class Threshold(Node):
 
     def output(self, x: Value) -> Value:
         _check_levels(self.levels)
-        require(_whole_numbers((self.repeat,), 1), "its repeat is not valid")
+        require(are_whole((self.repeat,), 1), "its repeat is not valid")
         channels = x.channels * self.repeat
-        _check_floats(np.clip(self.thresholds, -1, 1), (len(self.levels) - 1, channels), "thresholds")
+        check_floats(np.clip(self.thresholds, -1, 1), (len(self.levels) - 1, channels), "thresholds")
         require(
             self.falling.dtype == bool and self.falling.shape == (channels,), "it needs a direction for each channel"
         )
-        return Value((channels, *x.shape[1:]), self.levels, _bound_of(self.levels))
+        return Value((channels, *x.shape[1:]), self.levels, bound_of(self.levels))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -203,21 +201,21 @@ class Affine(Node):
     shift: np.ndarray
 
     def output(self, x: Value) -> Value:
-        _check_floats(self.scale, (x.channels,), "scale")
-        _check_floats(self.shift, (x.channels,), "shift")
-        scale, shift = _bound_of(self.scale), _bound_of(self.shift)
+        check_floats(self.scale, (x.channels,), "scale")
+        check_floats(self.shift, (x.channels,), "shift")
+        scale, shift = bound_of(self.scale), bound_of(self.shift)
         return Value(
             x.shape, bound=None if x.bound is None or scale is None or shift is None else scale * x.bound + shift
         )
 
 
 SMOOTH = ("tanh", "sigmoid", "silu", "gelu", "softmax", "log_softmax")
-ACTIVATIONS = {"clip": 2, "prelu": 1, "divide": 1} | dict.fromkeys(SMOOTH, 0)  # with their numbers of parameters
+ACTIVATIONS = {"clip": 2, "prelu": 1, "divide": 1, "hardsigmoid": 0, "hardswish": 0} | dict.fromkeys(SMOOTH, 0)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Activation(Node):
-    """A float function from `ACTIVATIONS`.
+    """A float function from `ACTIVATIONS`, which gives each one's number of parameters.
 
     `parameters` (count, channels) are a clip's ends, a PReLU's slopes, or divisors. A division is correctly rounded,
     which an `Affine` by the reciprocal is not.
@@ -228,7 +226,7 @@ class Activation(Node):
 
     def output(self, x: Value) -> Value:
         require(self.kind in ACTIVATIONS, f"there is no activation {self.kind!r}")
-        _check_floats(self.parameters, (ACTIVATIONS[self.kind], x.channels), "parameters")
+        check_floats(self.parameters, (ACTIVATIONS[self.kind], x.channels), "parameters")
         require(self.kind != "divide" or self.parameters.all(), "it divides by zero")
         return Value(x.shape)
 
@@ -250,36 +248,3 @@ class Pool(Node):
             require(((reads >= 0) & (reads < length)).any(1).all(), "one of its windows holds only padding")
         shape = (x.channels, *size)
         return Value(shape, x.levels, x.bound) if self.kind == "max" else Value(shape)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Reshape(Node):
-    """The same elements in the same order, channels first, in another shape."""
-
-    shape: Shape
-
-    def output(self, x: Value) -> Value:
-        y = Value(self.shape, x.levels, x.bound)
-        require(y.size == x.size, f"{x.shape} cannot become {self.shape}")
-        return y
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Join(Node):
-    """The sum of two values ("add"), or any number of them side by side along the channels ("concat")."""
-
-    kind: str
-
-    def output(self, x: Value, *others: Value) -> Value:
-        parts = x, *others
-        bounds = [part.bound for part in parts if part.bound is not None]
-        whole = len(bounds) == len(parts)
-        if self.kind == "add":
-            require(
-                [part.shape for part in others] == [x.shape], "it adds two values of one shape, with no broadcasting"
-            )
-            return Value(x.shape, bound=sum(bounds) if whole else None)
-        require(self.kind == "concat", f"there is no join {self.kind!r}")
-        require(all(part.shape[1:] == x.shape[1:] for part in parts), "its inputs differ in size")
-        levels = x.levels if all(part.levels == x.levels for part in parts) else ()
-        return Value((sum(part.channels for part in parts), *x.shape[1:]), levels, max(bounds) if whole else None)

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from qnets.graph.network import Graph
-from qnets.graph.nodes import Activation, Affine, Conv, Dense, Join, Node, Pool, Reshape, Threshold, Window
+from qnets.graph.nodes import Activation, Affine, Conv, Dense, Node, Pool, Threshold, Window
+from qnets.graph.structure import Constant, Join, Remap, Reshape
 
 
 def run(graph: Graph, x: np.ndarray) -> list[np.ndarray]:
@@ -45,6 +46,17 @@ def _apply(node: Node, x: np.ndarray, *others: np.ndarray) -> np.ndarray:
             return _windows(x, node.window, 0).mean(tuple(range(2 - x.ndim, 0)))
         case Reshape():
             return x.reshape(len(x), *node.shape)
+        case Remap():
+            return np.pad(x.reshape(len(x), math.prod(x.shape[1:])), [(0, 0), (0, 1)], constant_values=node.fill)[
+                :, node.table
+            ]
+        case Constant():
+            return np.broadcast_to(node.numbers, (len(x), *node.numbers.shape))
+        case Join(kind="multiply"):
+            return x * others[0]
+        case Join(kind="divide"):
+            with np.errstate(divide="ignore", invalid="ignore"):
+                return x / others[0]
         case Join(kind="add"):
             return x + others[0]
         case Join(kind="concat"):
@@ -72,6 +84,10 @@ def _activate(kind: str, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
             return np.where(x > 0, x, parameters[0] * x)
         case "divide":
             return x / parameters[0]
+        case "hardsigmoid":
+            return np.clip(x + 3, 0, 6) / 6
+        case "hardswish":
+            return x * _activate("hardsigmoid", x)
         case "tanh":
             return np.tanh(x)
         case "sigmoid":

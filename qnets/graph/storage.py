@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +13,15 @@ from safetensors.numpy import save as serialize
 
 from qnets.files import StrPath, replacing
 from qnets.graph.network import MAX_NODES, MAX_TOTAL, Graph
-from qnets.graph.nodes import (
-    Activation,
-    Affine,
-    Conv,
-    Dense,
-    Join,
-    Node,
-    Pool,
-    Product,
-    Reshape,
-    Threshold,
-    Window,
-    require,
-)
+from qnets.graph.nodes import Activation, Affine, Conv, Dense, Node, Pool, Product, Threshold, Window, require
+from qnets.graph.structure import Constant, Join, Remap, Reshape
 
 VERSION, READABLE = "2", ("1", "2")  # format 2 only adds to format 1
 MAX_FILE_BYTES, MAX_JSON_BYTES = 2**31, 2**23
-HEADER = "input_shape", "pixels", "missing", "classes", "features", "example_range"
-NODES = {kind.__name__: kind for kind in (Activation, Affine, Conv, Dense, Join, Pool, Reshape, Threshold)}
+HEADER = [field.name for field in fields(Graph) if field.init and field.name != "nodes"]
+NODES = {
+    kind.__name__: kind for kind in (Activation, Affine, Constant, Conv, Dense, Join, Pool, Remap, Reshape, Threshold)
+}
 
 
 def save(graph: Graph, path: StrPath) -> None:
@@ -87,7 +77,7 @@ def _describe(node: Node, prefix: str, tensors: dict[str, np.ndarray]) -> dict[s
             entry[name] = asdict(value) if isinstance(value, Window) else value
             continue
         entry["arrays"][name] = value.shape
-        if value.dtype != np.float32:
+        if value.dtype in (bool, np.uint8):
             planes = node.weight_bits if isinstance(node, Product) else 1
             flat = value.view(np.uint8).ravel()
             value = np.stack([np.packbits(flat & (1 << plane), bitorder="little") for plane in range(planes)])

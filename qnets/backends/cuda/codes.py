@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qnets.graph import Graph, Join, Pool, Product, Reshape, Threshold
+from qnets.graph import Graph, Join, Pool, Product, Remap, Reshape, Threshold
 
 ALIGNMENT = 32  # the depth of one int8 matrix instruction
 
@@ -14,7 +14,8 @@ def zeros_of(graph: Graph) -> list[int | None]:
     """For each value: 0 if it fits in a signed byte, 128 if in an unsigned one, and None if it has no codes."""
     is_unsigned = [graph.pixels]
     for node, y in zip(graph.nodes, graph.values[1:], strict=True):
-        keeps_signs = isinstance(node, Reshape | Pool | Join) and all(is_unsigned[index] for index in node.inputs)
+        passes_on = isinstance(node, Reshape | Pool | Join) or (isinstance(node, Remap) and node.fill >= 0)
+        keeps_signs = passes_on and all(is_unsigned[index] for index in node.inputs)
         is_unsigned.append(y.levels[0] >= 0 if y.levels else keeps_signs)
     return [_zero(value.bound, unsigned) for value, unsigned in zip(graph.values, is_unsigned, strict=True)]
 

@@ -13,7 +13,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qnets.graph import Activation, Affine, Conv, Dense, Join, Node, Pool, Reshape, Threshold, Value, Window
+from qnets.graph import (
+    Activation,
+    Affine,
+    Constant,
+    Conv,
+    Dense,
+    Join,
+    Node,
+    Pool,
+    Remap,
+    Reshape,
+    Threshold,
+    Value,
+    Window,
+)
 
 Operation = Callable[..., Tensor]
 
@@ -82,6 +96,16 @@ def _reshape(node: Reshape, x: Value, device: torch.device) -> Operation:
     return lambda values: values.movedim(-1, 1).reshape(len(values), *node.shape).movedim(1, -1)
 
 
+def _remap(node: Remap, x: Value, device: torch.device) -> Operation:
+    table = upload(np.moveaxis(node.table, 0, -1), device, np.int64)  # −1 reads the fill, which is last
+    return lambda values: functional.pad(values.movedim(-1, 1).flatten(1), (0, 1), value=node.fill)[:, table]
+
+
+def _constant(node: Constant, x: Value, device: torch.device) -> Operation:
+    numbers = upload(np.moveaxis(node.numbers, 0, -1), device)
+    return lambda values: numbers.repeat(len(values), *[1] * numbers.ndim)
+
+
 def _join(node: Join, x: Value, device: torch.device) -> Operation:
     return _JOINS[node.kind]
 
@@ -90,6 +114,8 @@ _ACTIVATIONS: dict[str, Operation] = {
     "clip": torch.clamp,
     "prelu": lambda values, slopes: torch.where(values > 0, values, slopes * values),
     "divide": torch.div,
+    "hardsigmoid": functional.hardsigmoid,
+    "hardswish": functional.hardswish,
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
     "silu": functional.silu,
@@ -101,14 +127,21 @@ _POOLS: dict[str, tuple[float, Operation]] = {
     "max": (-math.inf, lambda windows: windows.amax(-2)),
     "mean": (0.0, lambda windows: windows.mean(-2, dtype=torch.float64).float()),  # CUDA multiplies by 1 / count
 }
-_JOINS: dict[str, Operation] = {"add": torch.add, "concat": lambda *parts: torch.cat(parts, -1)}
+_JOINS: dict[str, Operation] = {
+    "add": torch.add,
+    "multiply": torch.mul,
+    "divide": torch.div,
+    "concat": lambda *parts: torch.cat(parts, -1),
+}
 _MAKERS: dict[type, Callable[[Any, Value, torch.device], Operation]] = {
     Activation: _activation,
     Affine: _affine,
+    Constant: _constant,
     Conv: _conv,
     Dense: _dense,
     Join: _join,
     Pool: _pool,
+    Remap: _remap,
     Reshape: _reshape,
     Threshold: _threshold,
 }

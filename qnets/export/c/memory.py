@@ -1,7 +1,7 @@
 """Which values the C code stores, in what form, and where in its scratch struct."""
 
 from qnets.backends.cpu.inference.arena import Buffer, place
-from qnets.graph import Graph, Pool, Product, Reshape, Value
+from qnets.graph import Graph, Join, Node, Pool, Product, Remap, Reshape, Value
 from qnets.levels import is_signs
 
 
@@ -30,7 +30,7 @@ class Memory:
         self.pools: dict[str, list[Buffer]] = {"float": [], "int32_t": [], "uint8_t": []}
         self.stored: dict[int, tuple[str, Buffer]] = {}
         self.is_stored = [
-            len(readers) != 1 or number == wanted or _reads_at_will(graph.nodes[readers[0] - 1])
+            len(readers) != 1 or number == wanted or _reads_at_will(graph.nodes[readers[0] - 1], number)
             for number, readers in enumerate(graph.readers())
         ]
 
@@ -76,8 +76,9 @@ class Memory:
         return "".join(parts), sizes
 
 
-def _reads_at_will(node: object) -> bool:
+def _reads_at_will(node: Node, number: int) -> bool:
     overlaps = isinstance(node, Pool) and any(
         k > step for k, step in zip(node.window.kernel, node.window.stride, strict=True)
     )
-    return overlaps or isinstance(node, Product | Reshape)
+    broadcasts = isinstance(node, Join) and node.kind in ("multiply", "divide") and number == node.inputs[1]
+    return overlaps or broadcasts or isinstance(node, Product | Reshape | Remap)

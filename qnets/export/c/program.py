@@ -14,6 +14,7 @@ from qnets.export.c.text import array, block, identifier, lines, loop, number, s
 from qnets.export.common import composed, graph_of, is_scaling
 from qnets.files import StrPath, replacing
 from qnets.graph import Activation, Graph, reference
+from qnets.graph.network import spans
 from qnets.graph.nodes import SMOOTH
 
 HEADER = """\
@@ -26,7 +27,7 @@ HEADER = """\
 #define {NAME}_INPUT_SIZE {inputs}
 #define {NAME}_OUTPUT_SIZE {outputs}
 #define {NAME}_SCRATCH_BYTES {scratch}
-
+{parts}
 typedef {input_type} {name}_input;
 typedef struct {{
 {pools}
@@ -132,12 +133,19 @@ def _program(graph: Graph, name: str, header_name: str) -> tuple[str, str]:
         inputs=graph.values[0].size,
         outputs=result.size,
         input_type="uint8_t" if graph.pixels else "float",
+        parts=_parts(f"{name.upper()}_INPUT", graph.input_parts) + _parts(f"{name.upper()}_OUTPUT", graph.output_parts),
         parameters=parameters,
         scratch=sum(count * (1 if kind == "uint8_t" else 4) for kind, count in sizes.items()),
         pools="\n".join(f"    {kind} {kind}_pool[{count}];" for kind, count in sizes.items()),
         classes=f"\nextern {names};\n" if graph.classes else "",
     )
     return source + "\n", header
+
+
+def _parts(prefix: str, parts: tuple[tuple[int, ...], ...]) -> str:
+    """Where each of several inputs or outputs begins in the one array."""
+    placed = enumerate(zip(spans(parts), parts, strict=True))
+    return "".join(f"#define {prefix}{index}_START {span.start} /* {shape} */\n" for index, (span, shape) in placed)
 
 
 def _before_scaling(graph: Graph) -> int:

@@ -8,13 +8,15 @@ from qnets.export.c.memory import Memory, bit_planes, element_type, plane_bytes
 from qnets.export.c.products import over_window, product
 from qnets.export.c.text import array, block, comment, lines, loop, number
 from qnets.export.common import unknown, whole_thresholds
-from qnets.graph import Activation, Affine, Graph, Join, Node, Pool, Product, Reshape, Threshold, Value
+from qnets.graph import Activation, Affine, Constant, Graph, Join, Node, Pool, Product, Remap, Reshape, Threshold, Value
 from qnets.levels import is_signs
 
 FORMULAS = {
     "clip": "x[c] < first[c] ? first[c] : x[c] > second[c] ? second[c] : x[c]",
     "prelu": "x[c] > 0 ? x[c] : x[c] * first[c]",
     "divide": "x[c] / first[c]",
+    "hardsigmoid": "x[c] < -3 ? 0 : x[c] > 3 ? 1 : (x[c] + 3.0f) / 6",
+    "hardswish": "x[c] < -3 ? 0 : x[c] > 3 ? x[c] : x[c] * (x[c] + 3.0f) / 6",
     "tanh": "tanh(x[c])",
     "sigmoid": "1 / (1 + exp(-x[c]))",
     "silu": "x[c] / (1 + exp(-x[c]))",
@@ -117,11 +119,32 @@ class Rows:
             case Reshape():
                 flat = f"(c * {y.positions} + p)"
                 return each(self.memory.element(source, f"{flat} / {x.positions}", f"{flat} % {x.positions}"))
+            case Remap():
+                return self._remap(node, x, y)
+            case Constant():
+                numbers = np.moveaxis(node.numbers, 0, -1).astype(np.int32 if whole else np.float32)
+                return lines(array("numbers", numbers), each(f"numbers[p * {y.channels} + c]"))
+            case Join(kind="multiply" | "divide"):
+                shape = self.graph.values[node.inputs[1]].shape
+                channel, *indices = (i if n > 1 else "0" for i, n in zip(_indices(y), shape, strict=True))
+                position = " + ".join(f"({i}) * {math.prod(shape[axis:])}" for axis, i in enumerate(indices, 2))
+                other = self.memory.element(node.inputs[1], channel, position or "0")
+                sign = "*" if node.kind == "multiply" else "/"
+                return lines(self._read(source), each(f"({element_type(y)})x[c] {sign} {other}"))
             case Join(kind="add"):
                 return lines(self._read(source), self._read(node.inputs[1], "other"), each("x[c] + other[c]"))
             case Join(kind="concat"):
                 return self._concatenation(node)
         raise unknown(node, "C")
+
+    def _remap(self, node: Remap, x: Value, y: Value) -> str:
+        tables = (array(f"axis{axis}", line) for axis, line in enumerate(node.lines))
+        flat = " + ".join(f"axis{axis}[{index}]" for axis, index in enumerate(_indices(y)))
+        read = self.memory.element(node.inputs[0], f"k / {x.positions}", f"k % {x.positions}")
+        fill = f"k < 0 ? {number(node.fill, y.bound is not None)} : " if node.is_filled else ""
+        return lines(
+            *tables, loop("c", y.channels, f"const int32_t k = {flat};", f"y[c] = {fill}({element_type(y)}){read};")
+        )
 
     def _concatenation(self, node: Join) -> str:
         parts, start_channel = [], 0
@@ -130,6 +153,11 @@ class Rows:
             parts += [self._read(part, f"x{index}"), loop("c", channels, f"y[{start_channel} + c] = x{index}[c];")]
             start_channel += channels
         return lines(*parts)
+
+
+def _indices(y: Value) -> list[str]:
+    """For each axis, the index of channel `c` at position `p`."""
+    return ["c", *(f"p / {math.prod(y.shape[axis:])} % {length}" for axis, length in enumerate(y.shape[1:], 2))]
 
 
 def _threshold(node: Threshold, x: Value, y: Value) -> str:
