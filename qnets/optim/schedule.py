@@ -47,4 +47,4 @@ class TensorSchedule:
         """Call it after the optimizer's own, which replaces the groups' rates."""
         self._set_rates(self.count.fill_(state["last_epoch"]))
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
-            group.update(lr=rate, capturable=rate.is_cuda)
+            group["lr"] = rate

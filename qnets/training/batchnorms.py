@@ -11,9 +11,14 @@ SETTLING_ROWS = 20_000
 
 
 def start_training(model: nn.Module) -> None:
-    """`model.train()`, but a batchnorm that was put in evaluation mode apart from its parent stays frozen."""
-    children = [child for parent in model.modules() if parent.training for child in parent.children()]
-    frozen = [child for child in children if isinstance(child, BatchNorm) and not child.training]
+    """`model.train()`, but for a batchnorm in evaluation mode that was frozen on purpose.
+
+    That shows if its parameters are frozen too, or if all modules but the batchnorms are in training mode. The mode
+    alone does not show it, since a model that has been trained or loaded is often left in evaluation mode.
+    """
+    norms = [module for module in model.modules() if isinstance(module, BatchNorm) and not module.training]
+    are_singled_out = all(module.training or isinstance(module, BatchNorm) for module in model.modules())
+    frozen = [norm for norm in norms if are_singled_out or {p.requires_grad for p in norm.parameters()} == {False}]
     model.train()
     for norm in frozen:
         norm.eval()

@@ -45,14 +45,14 @@ class Checkpoint:
         run: The run, before its first epoch.
         given: The arguments that a resumed run must share, by the names that an error gives them.
         data: The training and the test data, by such names.
-        asked: What may change to have a stopped run go on.
+        asked: The number of epochs and the callback, of which either may change to have a stopped run go on.
     """
 
     def __init__(self, path: StrPath, run: RunState, given: dict[str, Any], data: dict[str, Any], asked: Any) -> None:
-        self.path, self.run, self.given, self.asked = path, run, given, identity.described(asked)
+        self.path, self.run, self.given, self.asked = path, run, given, [int(asked[0]), identity.code_of(asked[1])]
         self.data = {name: identity.describe_data(part) for name, part in data.items()}
         self.example = next(iter(identity.first_rows(next(iter(data.values())), 1)), None)
-        self.start = self._description()
+        self.start, self.first_fields = self._description(), identity.fields(run.model)
 
     def open(self, epochs: int, ranks: Ranks) -> None:
         """Takes up the run in the file, if there is one."""
@@ -75,15 +75,16 @@ class Checkpoint:
         is_asked_again = identity.is_alike(state["asked"], self.asked) if state["asked"] else self.asked[-1] is not None
         run.stopped = state["stopped"] and is_asked_again
         self.start |= state["start"]
+        self.first_fields |= dict.fromkeys(state["fields"])  # they have changed, whatever they were just now
         if ranks.rank == 0:
             print(self._news(epochs), file=sys.stderr)
 
     def save(self) -> None:
-        run = self.run
+        run, fields = self.run, identity.fields(self.run.model)
         description = {"start": self.start, "now": self._description(), "probe": self._probe(), "asked": self.asked}
         state = {
             "model": run.model.state_dict(),
-            "fields": identity.fields(run.model),
+            "fields": {key: value for key, value in fields.items() if value != self.first_fields.get(key)},
             "other parameters": [parameter.detach() for parameter in self._other_parameters()],
             "optimizer": run.optimizer.state_dict(),
             "scheduler": run.scheduler.state_dict() if run.scheduler else None,

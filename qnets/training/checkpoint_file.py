@@ -42,7 +42,7 @@ def read(path: StrPath) -> dict[str, Any]:
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     """It described less, and with text, and listed the estimators' numbers in the order of their quantizers."""
     start, estimators = state["identity"], iter(state["estimators"])
-    fields: dict[str, Any] = {}
+    fields: dict[tuple[str, str], Any] = {}
     for name, kind, texts in start.pop("model")[0]:
         start[f"model's layer {name}"] = kind
         for field, text in zip(_FORMAT_1_SETTINGS.split(), texts, strict=False):
@@ -51,7 +51,7 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
                     start[f"model's layer {name}.{field}"] = list(value) if isinstance(value, tuple) else value
         if texts[-2] != "None":
             start[f"model's layer {name}.estimator"] = texts[-2]
-            fields[f"{name}.estimator"] = next(estimators, {})
+            fields |= {(f"{name}.estimator", field): value for field, value in next(estimators, {}).items()}
     start["seed"] = state["seed"]
     return state | {
         "start": start,

@@ -46,11 +46,12 @@ class Compiling:
 
     def __call__(self, x: Tensor, has_hooks: bool) -> Tensor:
         """Compiled code would miss a hook that is added later, and another shape is not worth a second wait."""
-        if not self.choice or has_hooks or x.shape != (self._shape or x.shape):
+        self._shape = self._shape or x.shape
+        if not self.choice or has_hooks or x.shape != self._shape:
             self.note = "not compiled, for its hooks" if self.choice and has_hooks else self.note
             return self.model(x)
         try:
-            self._compiled, self._shape = self._compiled or torch.compile(self.model, dynamic=False), x.shape
+            self._compiled = self._compiled or torch.compile(self.model, dynamic=False)
             logits, self.note = self._compiled(x), "compiled"
         except Exception:  # no compiler, or code that it cannot take; a fault of the model's own shows again below
             self.choice, self.note = False, "could not compile"

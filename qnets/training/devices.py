@@ -36,6 +36,7 @@ def on_side_stream(device: torch.device) -> Iterator[None]:
         return
     outer, side = torch.cuda.current_stream(device), _side_stream(device)
     side.wait_stream(outer)
+    torch.cuda.empty_cache()  # what other streams freed is of no use to this one
     try:
         with torch.cuda.device(device), torch.cuda.stream(side):
             yield

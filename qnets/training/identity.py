@@ -15,14 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from qnets.data import Batches
+from qnets.data.batches import fixed_order
 from qnets.layers.inspection import device_of, evaluating
 from qnets.quantizers import Quantizer
 from qnets.training.devices import seeded_generators
 from qnets.training.feeding import Sample, batches, seeded_pass
 
-Fields = dict[str, dict[str, Any]]
+Fields = dict[tuple[str, str], Any]
 
 CPU = torch.device("cpu")
 SAMPLED_ROWS, LOADED_ROWS, PROBED_ROWS = 4096, 512, 16
@@ -31,43 +33,65 @@ INCIDENTAL = {"training", "inplace", "params", "param_names", "fused", "foreach"
 
 
 def described(thing: Any, depth: int = 3) -> Any:
-    """Numbers and text as they are, a tensor by a checksum, and a function by the names and numbers that it uses."""
+    """Numbers and text as they are, a fixed tensor by a checksum, and a function by the names and numbers it uses."""
     inner = functools.partial(described, depth=depth - 1)
     match thing:
         case None | bool() | str():
             return thing
         case Real():
             return int(thing) if isinstance(thing, Integral) else float(thing)
-        case Tensor():
-            return [list(thing.shape), _checksum(thing)]
+        case Tensor():  # a parameter's values are learnt from a random start
+            return [list(thing.shape), None if isinstance(thing, nn.Parameter) else _checksum(thing)]
         case _ if depth <= 0:
             return type(thing).__name__
         case list() | tuple():
             return list(map(inner, thing))
+        case dict():
+            return [[inner(key), inner(value)] for key, value in thing.items()]
         case functools.partial():
-            return [described(thing.func, depth), inner(thing.args), [*map(inner, thing.keywords.values())]]
+            return [described(thing.func, depth), inner(thing.args), inner(thing.keywords)]
         case types.FunctionType() if not _is_from_a_library(thing):
-            return [sorted(thing.__code__.co_names), *map(inner, _constants_of(thing))]
+            return [code_of(thing), *map(inner, [*(thing.__defaults__ or ()), *_numbers_around(thing)])]
         case nn.Module():
-            return [*map(described, dict(settings(thing)).values()), *map(described, thing.state_dict().values())]
+            parts = [
+                *dict(settings(thing)).values(),
+                *_numbers_of(thing).values(),
+                *thing.parameters(),
+                *thing.buffers(),
+            ]
+            return list(map(described, parts))
         case _ if dataclasses.is_dataclass(thing):
             return [type(thing).__name__, *(inner(getattr(thing, field.name)) for field in dataclasses.fields(thing))]
-    return getattr(thing, "__name__", type(thing).__name__)
+    return getattr(thing, "__name__", None) or [type(thing).__name__, inner(_numbers_of(thing))]
+
+
+def code_of(function: Any) -> Any:
+    """The names and the numbers that are written in a function."""
+    if not (code := getattr(function, "__code__", None)):
+        return function and type(function).__name__
+    return [sorted(code.co_names), sorted({float(value) for value in code.co_consts if isinstance(value, Real)})]
 
 
 def _is_from_a_library(thing: Any) -> bool:
     return (thing.__module__ or "").startswith(("torch.", "qnets."))
 
 
-def _constants_of(function: types.FunctionType) -> list[Any]:
-    """Its literals and defaults, and the numbers and fixed tensors that it reads from around it."""
-    around = [function.__globals__.get(name) for name in sorted(function.__code__.co_names)]
+def _numbers_around(function: types.FunctionType) -> list[Any]:
+    """The numbers and fixed tensors that it reads from outside, some as attributes or entries, as in `args.gamma`."""
+    code = function.__code__
+    around = [function.__globals__.get(name) for name in sorted(code.co_names)]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # a variable that is not assigned yet
             around.append(cell.cell_contents)
-    own = [value for value in function.__code__.co_consts if isinstance(value, Real)]
-    fixed = [value for value in around if isinstance(value, Real | nn.CrossEntropyLoss) or type(value) is Tensor]
-    return [*sorted(set(own)), *(function.__defaults__ or ()), *fixed]
+    names = sorted({*code.co_names, *(value for value in code.co_consts if isinstance(value, str))})
+    tables = [value if isinstance(value, dict) else _numbers_of(value) for value in around]
+    around += [table[name] for table in tables for name in names if name in table]
+    return [value for value in around if isinstance(value, Real | nn.CrossEntropyLoss) or type(value) is Tensor]
+
+
+def _numbers_of(thing: Any) -> dict[str, Any]:
+    """Its own attributes that are numbers, or tuples of them."""
+    return {name: value for name, value in _public(getattr(thing, "__dict__", {})).items() if _is_numeric(value)}
 
 
 def _holders(model: nn.Module) -> Iterator[tuple[str, Any, dict[str, Any]]]:
@@ -93,11 +117,9 @@ def settings(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def fields(model: nn.Module) -> Fields:
-    """The numbers among those, and tuples of them, which a callback may anneal."""
-    return {
-        name: {field: value for field, value in attributes.items() if _is_numeric(value)}
-        for name, _, attributes in _holders(model)
-    }
+    """The numbers of each module and estimator, which a callback may anneal, by its name and theirs."""
+    holders = [(name, _numbers_of(holder)) for name, holder, _ in _holders(model)]
+    return {(name, field): value for name, numbers in holders for field, value in numbers.items()}
 
 
 def _is_numeric(value: Any) -> bool:
@@ -105,10 +127,10 @@ def _is_numeric(value: Any) -> bool:
 
 
 def set_fields(model: nn.Module, numbers: Fields) -> None:
-    for name, holder, attributes in _holders(model):
-        for field, value in numbers.get(name, {}).items():
-            if attributes.get(field) != value:
-                setattr(holder, field, value)
+    holders = {name: holder for name, holder, _ in _holders(model)}
+    for (name, field), value in numbers.items():
+        if name in holders and getattr(holders[name], field, None) != value:
+            setattr(holders[name], field, value)
 
 
 def optimizer_settings(optimizer: Optimizer, scheduler: Any, skipped: tuple[str, ...]) -> dict[str, Any]:
@@ -117,27 +139,30 @@ def optimizer_settings(optimizer: Optimizer, scheduler: Any, skipped: tuple[str,
         title.format(name): value
         for title, table in [*groups, ("scheduler's {}", vars(scheduler) if scheduler else {})]
         for name, value in _public(table).items()
-        if name not in skipped and isinstance(value, Real | str | tuple | list)
+        if name not in skipped and isinstance(value, Real | str | tuple | list | dict)
     }
 
 
 def describe_data(data: Any) -> Any:
-    """Data in memory by a sample of its rows and all its labels, and a loader by its length and its first rows.
+    """Data in memory by a sample of its rows and all its labels, and other data by its length and some rows.
 
-    What a loader gives differently each time, whatever torch's seed, is left out.
+    What a data set gives differently each time, as under augmentation, is left out.
     """
     if data is None:
         return None
     if isinstance(data, Batches):
-        sums = [_checksum(data.sample(SAMPLED_ROWS).x), _checksum(data.y)]
-        return [list(data.x.shape), data.batch_size, bool(data.shuffle), described(data.augment), *sums]
-    first, again = ([*map(_checksum, first_rows(data, LOADED_ROWS))] for _ in range(2))
-    return [operator.length_hint(data), *(one if one == two else None for one, two in zip(first, again, strict=True))]
+        return [list(data.x.shape), described(data.augment), _checksum(data.sample(SAMPLED_ROWS).x), _checksum(data.y)]
+    length, seeds = operator.length_hint(data), (0, 0)
+    if isinstance(data, DataLoader) and data.batch_size and (length := operator.length_hint(data.sampler)):
+        order, seeds = fixed_order(len(data.dataset))[:LOADED_ROWS].tolist(), (0, 1)  # type: ignore[arg-type]
+        data = DataLoader(data.dataset, 64, sampler=order, collate_fn=data.collate_fn)
+    first, again = ([*map(_checksum, first_rows(data, LOADED_ROWS, seed))] for seed in seeds)
+    return [length, *(one if one == two else None for one, two in zip(first, again, strict=True))]
 
 
-def first_rows(data: Any, rows: int) -> list[Tensor]:
+def first_rows(data: Any, rows: int, seed: int = 0) -> list[Tensor]:
     """The inputs and labels of the first batch; or, flat, of as many as make up these rows."""
-    with seeded_pass(0, 0, data, CPU):
+    with seeded_pass(seed, 0, data, CPU):
         found = [[part.clone() for part in batch] for batch in batches(Sample(data, rows), CPU)]
     return (
         found[0] if len(found) == 1 else [torch.cat([*map(torch.flatten, parts)]) for parts in zip(*found, strict=True)]

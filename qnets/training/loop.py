@@ -105,7 +105,8 @@ def train_model(
         given = {
             "recipe": recipe,
             "loss": loss,
-            "teacher": teacher,
+            "teacher": teacher and [teacher, [*teacher.model.state_dict().values()]],
+            "batch size or shuffling": [getattr(train, name, None) for name in ("batch_size", "shuffle")],
             "choice of schedule": [scheduler is None, by_batch],
             "choice of settle= and train_rows=": [settle, train_rows],
             "choice of test= and record_flips=": [test is not None, record_flips],

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from qnets.layers import FeatureQuantizer
 from qnets.optim import smoothed_cross_entropy
+from qnets.training.predictable import reads_values
 from qnets.training.ranks import ALONE, Ranks
 from qnets.training.scores import Scores
 
@@ -32,7 +33,7 @@ class Meter:
 
     def __init__(self, model: Any, loss: Loss, device: torch.device) -> None:
         self.loss, self.scores, self.checks_input = loss, Scores(model), hides_bad_input(model)
-        self.modules = [loss] if type(loss) is nn.CrossEntropyLoss else []
+        self.modules = [loss] if type(loss) is nn.CrossEntropyLoss and not reads_values(loss) else []
         self.is_predictable = bool(self.modules) or loss in (functional.cross_entropy, smoothed_cross_entropy)
         self.place, self.classes = "", 0
         self.counts = torch.zeros(3, dtype=torch.int64, device=device)  # correct predictions, bad labels, rows
@@ -115,8 +116,17 @@ class _ClassWeights(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_mean = function in (functional.cross_entropy, functional.nll_loss) and kwargs["reduction"] == "mean"
-        if is_mean and args[1].ndim == 1 and (kwargs["weight"] is not None or kwargs["ignore_index"] >= 0):
+        if function not in (functional.cross_entropy, functional.nll_loss):
+            return function(*args, **kwargs)
+        if args[0].shape[1:2].numel() == 1:
+            raise ValueError(
+                "a cross-entropy over one output means nothing; use nn.BCEWithLogitsLoss(), or two outputs"
+            )
+        if (
+            kwargs["reduction"] == "mean"
+            and args[1].ndim == 1
+            and (kwargs["weight"] is not None or kwargs["ignore_index"] >= 0)
+        ):
             weights = 1.0 if kwargs["weight"] is None else kwargs["weight"][args[1].clamp(min=0)]
             self.total = (weights * (args[1] != kwargs["ignore_index"])).sum(dtype=torch.float32)
         return function(*args, **kwargs)

@@ -51,8 +51,14 @@ def _facts(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _is_known(part: Any) -> bool:
-    """A batchnorm with no momentum reads its count back."""
-    return is_library_code(part) and getattr(part, "momentum", 0) is not None
+    return is_library_code(part) and not reads_values(part)
+
+
+def reads_values(part: Any) -> bool:
+    """A batchnorm with no momentum reads its count back, and a loss with both weights and smoothing its labels."""
+    if isinstance(part, nn.CrossEntropyLoss):
+        return bool(part.label_smoothing) and part.weight is not None
+    return getattr(part, "momentum", 0) is None
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -4,11 +4,13 @@ One step is recorded, with the memory that it used, and later steps only make it
 numbers as the Python would. Whenever that is not certain, the Python runs.
 """
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from qnets.backends.cpu.tape import Tape
 from qnets.backends.cuda.replay import capturing
@@ -90,7 +92,8 @@ class Replay:
     def _may_record(self, inputs: Sequence[Tensor]) -> bool:
         if not (self.is_allowed and self.snapshot.is_predictable) or any(x.requires_grad for x in inputs):
             return False
-        return is_graphed(inputs[0].device) or _suits_a_tape(inputs[0], self.snapshot.tensors)
+        x = inputs[0]
+        return _has_room(x.device) if is_graphed(x.device) else _suits_a_tape(x, self.snapshot.tensors)
 
     def _new_recording(self, name: str, inputs: Sequence[Tensor]) -> Any:
         if name != FIRST:
@@ -102,6 +105,30 @@ class Replay:
 
 def is_graphed(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def _has_room(device: torch.device) -> bool:
+    """A graph keeps as much memory as an eager step has just freed, and the last batch will need that again."""
+    if device.type != "cuda":
+        return True
+    return torch.cuda.mem_get_info(device)[0] > torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def has_living_graph(model: nn.Module) -> bool:
+    """Whether someone holds an earlier output. Autograd would then wait for that one's stream, which ends a capture."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def notes(parameter: Tensor) -> Any:
+        return get_gradient_edge(parameter).node.metadata
+
+    def is_marked() -> bool:
+        return any("qnets" in notes(parameter) for parameter in trained)
+
+    for parameter in trained:  # a node that nothing else holds dies with its mark
+        notes(parameter)["qnets"] = True
+    if is_marked():
+        gc.collect()  # it may be the garbage of an earlier run
+    return is_marked()
 
 
 def _suits_a_tape(x: Tensor, tensors: list[Tensor]) -> bool:

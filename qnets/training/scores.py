@@ -7,7 +7,18 @@ from torch import Tensor, nn
 
 from qnets.layers.inspection import evaluating
 
-_RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "Select", "Clone", "Alias")
+_KEEPING_PROBABILITIES = (
+    "View",
+    "Squeeze",
+    "Unsqueeze",
+    "Reshape",
+    "Select",
+    "Clone",
+    "Alias",
+    "ToCopy",
+    "Clamp",
+    "Hardtanh",
+)
 
 
 class Scores:
@@ -39,8 +50,8 @@ def _ends_in_a_sigmoid(model: Any, x: Tensor) -> bool:
     """Autograd's record tells this for any `forward`, and a packed model's graph does for that."""
     if not isinstance(model, nn.Module):
         return getattr(getattr(model, "graph", None), "decision_boundary", 0) == 0.5
-    with evaluating(model), torch.inference_mode(False), torch.enable_grad():
+    with evaluating(model), torch.inference_mode(False), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
         step = model(x[:2].detach().clone().requires_grad_(x.is_floating_point()).clone()).grad_fn
-    while step and any(name in step.name() for name in _RESHAPES):
+    while step and any(name in step.name() for name in _KEEPING_PROBABILITIES):
         step = step.next_functions[0][0]
     return bool(step) and step.name().startswith("Sigmoid")

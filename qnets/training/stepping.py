@@ -21,7 +21,7 @@ from qnets.training.distillation import Teacher
 from qnets.training.feeding import Data, Feed
 from qnets.training.meter import Loss, Meter
 from qnets.training.ranks import ALONE, Ranks, shards_itself
-from qnets.training.replay import Replay, is_graphed
+from qnets.training.replay import Replay, has_living_graph, is_graphed
 
 STEPS_A_LOOK = 16  # between the bar's figures
 
@@ -49,7 +49,10 @@ class Stepper:
         self.passes = Compiling(replica, self.compile, self.ranks.first)
         self.meter = Meter(self.model, self.loss, self.device)
         self.replay = Replay(replica, *self.meter.modules, *([self.teacher.model] if self.teacher else []))
-        self.replay.is_allowed = is_graphed(self.device) or not (self.compile or self.bfloat16)  # a tape sees neither
+        if is_graphed(self.device):
+            self.replay.is_allowed = not has_living_graph(self.model)
+        else:
+            self.replay.is_allowed = not (self.compile or self.bfloat16)  # a tape sees neither
         self.sharing = ALONE if shards_itself(self.train) else self.ranks
         self.feed = Feed(self.train, self.device)
         self.arrange: Callable[[Tensor], Tensor] | None = None
@@ -136,7 +139,11 @@ class Stepper:
     def _update_from(self, gradients: dict[Any, Tensor]) -> None:
         for weight in self.model.parameters():
             weight.grad = gradients.get(weight)
+        for group in self.optimizer.param_groups:
+            group["capturable"] = self.device.type == "cuda"  # torch demands it in a capture, and warns of it outside
         self._update()
+        for group in self.optimizer.param_groups:
+            group["capturable"] = False
 
     def _update(self) -> None:
         self.optimizer.step()

@@ -139,6 +139,49 @@ def test_a_tensor_subclass_sees_its_operations():
     assert not steps_behind(conv()(torch.randn(24, 16, 15, 15).as_subclass(Watched))) & KERNELS
 
 
+def test_other_devices_and_layouts():
+    assert conv(device="meta")(torch.empty(24, 16, 15, 15, device="meta")).is_meta
+    layer, x = QuantDense(64, 64), torch.randn(24, 64).sign()
+    assert torch.equal(layer(x.to_sparse()), layer(x))
+
+
+def test_inputs_of_16_bits_keep_their_type():
+    x = torch.randn(24, 15, 15, 16).movedim(-1, 1).bfloat16()
+    assert conv(output_quantizer=None)(x).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("part", ["weight", "norm"])
+def test_a_part_of_another_type_is_torchs_error(part):
+    layer = QuantDense(64, 64)
+    layer.double().norm.float() if part == "weight" else layer.norm.double()
+    with pytest.raises(RuntimeError, match="type"):
+        layer(torch.randn(24, 64).sign())
+
+
+def test_a_stem_whose_ties_matter_is_left_to_exact_sums():
+    layer = conv(inputs=4, input_quantizer=None, batchnorm=False)
+    assert "_ProductBackward" not in steps_behind(layer(torch.randn(128, 4, 15, 15)))
+
+
+def test_neither_a_hook_nor_evaluation_sees_another_memory_order():
+    layer, x, orders = conv(), torch.randn(24, 16, 15, 15), []
+    assert "CloneBackward0" not in steps_behind(layer.eval()(x))
+    layer.train().norm.register_forward_hook(lambda *call: orders.append(call[2].is_contiguous()))
+    assert layer(x).is_contiguous()
+    assert orders == [True]
+
+
+def test_a_module_that_only_borrows_a_forward_is_called():
+    class Doubling(nn.Module):
+        forward = nn.Identity.forward
+
+        def __call__(self, x):
+            return 2 * x
+
+    layer, x = conv(activation=Doubling(), output_quantizer=Ternary(0.51)), torch.randn(24, 15, 15, 16).movedim(-1, 1)
+    assert torch.equal(layer(x), formula(layer, x))
+
+
 def test_a_hook_on_all_modules_sees_each_part():
     layer, seen = conv(), []
     with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):

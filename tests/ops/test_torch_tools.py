@@ -1,6 +1,7 @@
 """torch's compiler, exporters and transforms give the layers' own values, at sizes that reach the kernels."""
 
 import copy
+import functools
 import gc
 import io
 import os
@@ -36,7 +37,11 @@ def pixels(rows=24):
 
 def results(model, x, call=None):
     y = (call or model)(x)
-    return y, *torch.autograd.grad(y.sin().sum(), list(model.parameters())), *model.buffers()
+    return (
+        y,
+        *torch.autograd.grad(y.sin().sum(), [weight for _, weight in sorted(model.named_parameters())]),
+        *model.buffers(),
+    )
 
 
 def assert_close(found, expected):
@@ -90,8 +95,8 @@ def test_compiled_quantizers_have_their_gradients():
     torch.testing.assert_close(found, expected)
 
 
-def exported(model, x):
-    program = torch.export.export(model, (x,))
+def exported(model, x, strict=False):
+    program = torch.export.export(model, (x,), strict=strict)
     assert "qnets" not in {getattr(node.target, "namespace", "") for node in program.graph.nodes}
     return program.module()
 
@@ -101,7 +106,7 @@ def traced(model, x):
     return trace
 
 
-@pytest.mark.parametrize("capture", [exported, traced])
+@pytest.mark.parametrize("capture", [exported, functools.partial(exported, strict=True), traced])
 def test_a_captured_model_has_the_values_and_gradients_and_stays_clipped(capture):
     model, x = network().eval(), pixels()
     captured = capture(copy.deepcopy(model), pixels())
@@ -125,7 +130,7 @@ def test_both_of_torchs_onnx_exporters(dynamo, tmp_path):
 
 def test_transforms():
     model, x = network().eval(), pixels()
-    weights = dict(model.named_parameters())
+    weights = dict(sorted(model.named_parameters()))
 
     def loss(weights, x):
         return torch.func.functional_call(model, weights, x).sin().sum()

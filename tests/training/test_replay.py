@@ -173,6 +173,20 @@ def test_a_loss_that_takes_derivatives_gets_the_real_graph(runs):
     assert runs.replays(NETWORKS["mlp"](), some_batches(), options) == 0
 
 
+def test_a_loss_that_waits_for_the_device_stays_outside(runs):
+    loss = nn.CrossEntropyLoss(torch.rand(10), label_smoothing=0.1)
+    assert runs.replays(NETWORKS["mlp"](), some_batches(), loss=loss) == 2 * 4
+
+
+@graphs_only
+@pytest.mark.parametrize("is_held", [False, True])
+def test_an_earlier_output_that_is_still_held_prevents_a_capture(runs, is_held):
+    model = NETWORKS["mlp"]().to(runs.device)
+    qnets.train_model(model, some_batches(), epochs=1, device=runs.device)
+    held = [model(torch.randn(4, 90, device=runs.device)) for _ in range(is_held)]
+    assert runs.replays(model, some_batches()) == (0 if held else 12)
+
+
 def test_a_users_module_is_never_frozen_on_a_guess(runs):
     class Counting(nn.Module):
         calls = iter(range(1, 999))
@@ -294,6 +308,16 @@ def test_a_run_is_compiled_when_asked_or_when_it_is_long(
     qnets.train_model(NETWORKS["mlp"](), data, epochs=1, device="cpu", compile=choice)
     assert compiled_calls == [48] * calls
     assert ("compil" in capsys.readouterr().err) == bool(calls)
+
+
+def test_the_usual_batch_is_compiled_though_the_choice_falls_on_a_short_one(compiled_calls, monkeypatch):
+    monkeypatch.setattr(compiling, "gains_from_compiling", lambda _: True)
+    monkeypatch.setattr(compiling, "SECONDS_THAT_REPAY", 0)
+    monkeypatch.setattr(replay, "MOST_TAPED", 0)
+    qnets.train_model(
+        NETWORKS["tiny"](), [*some_batches(11), (torch.randn(5, 90), torch.zeros(5))], epochs=3, device="cpu"
+    )
+    assert compiled_calls == [48] * 11
 
 
 @graphs_only

@@ -2,12 +2,14 @@
 
 import copy
 import functools
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
-from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR, StepLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, MultiStepLR, OneCycleLR, StepLR
 from torch.utils.data import DataLoader, TensorDataset
 
 import qnets
@@ -53,6 +55,19 @@ def penalized(weight):
     return lambda logits, y: cross_entropy(logits, y) + weight * logits.square().mean()
 
 
+def smoothed(arguments):
+    return lambda logits, y: cross_entropy(logits, y, label_smoothing=arguments.smoothing)
+
+
+class Sharpened(nn.Module):
+    def __init__(self, power):
+        super().__init__()
+        self.power, self.learnt = power, nn.Parameter(torch.rand(()))
+
+    def forward(self, logits, y):
+        return cross_entropy(logits * self.learnt, y) ** self.power
+
+
 def adam(**options):
     return functools.partial(torch.optim.Adam, **options)
 
@@ -66,6 +81,10 @@ PAIRS = {  # two runs that differ in one thing
     "loss": lambda other: {"loss": qnets.optim.smoothed_cross_entropy if other else cross_entropy},
     "loss's weights": lambda other: {"loss": nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]).roll(other))},
     "loss's constant": lambda other: {"loss": penalized(0.1 + other)},
+    "loss's argument": lambda other: {"loss": smoothed(SimpleNamespace(smoothing=0.1 + other / 2))},
+    "loss's attribute": lambda other: {"loss": Sharpened(1 + other)},
+    "milestones": lambda other: {"optimizer": adam(), "scheduler": lambda o: MultiStepLR(o, [1 + other])},
+    "batch size": lambda other: {"train": Batches(X, Y, 32 + other)},
     "seed": lambda other: {"seed": other},
     "teacher": lambda other: {"teacher": teacher(other)},
     "temperature": lambda other: {"teacher": qnets.Teacher(teacher(0), 1 + other)},
@@ -97,9 +116,29 @@ def test_a_checkpoint_answers_for_its_own_run_alone(pair, capsys):
     assert capsys.readouterr().err == "Resuming from epoch 1 of run.pt\n"
 
 
+def test_workers_and_the_test_sets_batches_may_change():
+    class Noisy(TensorDataset):
+        def __getitem__(self, row):
+            return X[row] + torch.randn(8), Y[row]
+
+    for epochs, workers in (1, 0), (2, 1):
+        train = DataLoader(Noisy(X), 32, shuffle=True, num_workers=workers)
+        assert (
+            train_model(net(), train, Batches(X, Y, 16 * epochs), epochs=epochs, checkpoint="run.pt").epochs == epochs
+        )
+
+
+def test_a_clock_in_a_callback_does_not_ask_a_stopped_run_to_go_on():
+    def run():
+        started = time.perf_counter()
+        return train_model(net(), DATA, checkpoint="run.pt", callback=lambda _: time.perf_counter() > started).epochs
+
+    assert run() == run() == 1
+
+
 @pytest.mark.parametrize("same_objects", [False, True])
 def test_annealed_settings_resume(same_objects):
-    start = net().insert(1, nn.Dropout(0.3))
+    start = Gain(1.0).insert(1, nn.Dropout(0.3))
 
     def objects():
         model, sharpness = copy.deepcopy(start), nn.Parameter(torch.ones(()))
@@ -114,6 +153,7 @@ def test_annealed_settings_resume(same_objects):
             model[2].weight_quantizer.threshold *= 1.5
             model[2].weight_lims = tuple(limit * 0.7 for limit in model[2].weight_lims)
             model[1].p /= 2
+            model.gain += 0.5
 
         train_model(model, DATA, epochs=4, seed=0, callback=anneal, checkpoint=name, **options)
         return model.state_dict(), model[2].quantized_weight()
@@ -146,9 +186,11 @@ def test_a_frozen_batchnorm_stays_frozen(norm):
     assert not model[2].norm.running_var.eq(1).any()
 
 
-def test_a_model_that_was_left_in_evaluation_mode_trains_whole():
-    train_model(model := nn.Sequential(net().eval()), DATA, epochs=1)
-    assert not model[0][1].norm.running_var.eq(1).any()
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_trained_layers_under_a_new_head_move_their_statistics_unless_their_parameters_are_frozen(is_frozen):
+    old = net().append(nn.BatchNorm1d(3)).eval().requires_grad_(not is_frozen)
+    train_model(model := nn.Sequential(*old, nn.Linear(3, 3)), DATA, epochs=1)
+    assert model[2].norm.running_var.eq(1).all() == model[3].running_var.eq(1).all() == is_frozen
 
 
 WEIGHTS = torch.tensor([50.0, 1.0, 0.0])
@@ -182,6 +224,17 @@ def test_one_output_means_two_classes(tail):
 def test_one_output_trains(loss):
     model = nn.Sequential(Binarize(1.0), QuantDense(8, 32), QuantDense(32, 1, output_quantizer=None))
     assert train_model(model, Batches(X, Y == 0, 32), epochs=15, loss=loss).train_acc[-1] > 0.95
+
+
+def test_a_probability_is_known_behind_a_clamp_and_when_compiled():
+    model, x = nn.Sequential(nn.Sigmoid(), nn.Hardtanh(1e-6, 1 - 1e-6)), torch.tensor([[-2.0], [3.0]])
+    assert qnets.predict(torch.compile(model, backend="aot_eager"), x).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("tail", [[], [nn.Flatten(0)]])
+def test_a_users_cross_entropy_over_one_output_is_refused(tail):
+    with pytest.raises(ValueError, match="BCEWithLogitsLoss"):
+        train_model(nn.Sequential(nn.Linear(8, 1), *tail), Batches(X, Y == 0), loss=penalized(0.1))
 
 
 @pytest.mark.parametrize("channels", [(), (2,)])
