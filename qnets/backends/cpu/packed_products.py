@@ -70,7 +70,8 @@ def multiply(
         raise ValueError(f"{packed.dtype} {packed.shape} is not {out} × {inputs} packed codes of {bits} bits")
     if not 0 <= absmax <= 127:
         raise ValueError(f"absmax must be from 0 to 127, got {absmax}")
-    on_bytes = (absmax > 0 or x.dtype == np.int8) and sums_fit(inputs, bits, low, step)
+    fits_int32 = low % 1 == step % 1 == 0 and 128 * inputs * (abs(low) + abs(step) * 2**bits) < 2**31
+    on_bytes = (absmax > 0 or x.dtype == np.int8) and fits_int32
     x = np.ascontiguousarray(x, np.int8 if on_bytes and not absmax else np.float32)
     y = np.empty((rows, out), np.float32)
     if not (inputs and y.size):
@@ -82,11 +83,6 @@ def multiply(
     worth = rows * packed.size / (BYTES_A_THREAD if on_bytes else BYTES_A_THREAD // 2)
     (launch or _alone)(packed_rows, worth, HEAD + min(rows, ROWS) * stride, *arrays, *numbers)
     return y
-
-
-def sums_fit(inputs: int, bits: int, low: float, step: float) -> bool:
-    """Whether these weights times any 8-bit numbers make whole sums that int32 holds."""
-    return low % 1 == step % 1 == 0 and 256 * inputs * (abs(low) + abs(step) * 2**bits) < 2**31
 
 
 def _by_output(numbers: Array | None, out: int) -> Array:

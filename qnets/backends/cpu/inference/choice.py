@@ -1,11 +1,67 @@
 """Which kernel runs a product."""
 
+import math
+from typing import Literal, NamedTuple
+
 import numpy as np
 
-from qnets.graph import Conv, Product, Value
+from qnets.backends.cpu.kernels.steps import round_up
+from qnets.backends.cpu.kernels.target import CPU, TARGET
+from qnets.graph import Conv, Graph, Product, Reshape, Value
+from qnets.levels import is_whole
 
 MOST_PASSES = 16  # input planes × weight planes, past which floats are quicker
 MOST_BITS = 2**22  # in all passes over a patch: a tile's partial sums reach four times this, and must stay exact
+PASSES_OF_INT8 = 5  # on bits, that take as long as one on int8
+MANY_WEIGHTS = 2**16  # a dense layer of this many floats waits on memory
+# Time by bits of a weight, where floats take 1. AMD's cores permute and add beside their multipliers.
+LOOKUP_TIME = {1: 0.55, 2: 0.8} if TARGET.name == "avx512" and CPU.startswith("znver") else {}
+
+
+class Grid(NamedTuple):
+    """Whole levels as low + spacing·codes, with codes of this many bits."""
+
+    low: int
+    spacing: int
+    codes: np.ndarray
+    bits: int
+
+
+def kernel_for(graph: Graph, node: Product) -> Literal["bits", "int8", "lookup", "float"]:
+    """Bits times bits, packed weights times int8, packed weights times floats, or floats times floats."""
+    x, grid = graph.values[node.inputs[0]], None if is_depthwise(node) else grid_of(node.levels)
+    depth, channels = node.weight[0].size, len(node.weight) // getattr(node, "groups", 1)
+    padded = round_up(depth, 32 // grid.bits) if grid else 0
+    takes_int8 = grid and byte_zero(graph, node) is not None and padded / 4 + 8 < depth  # 8 for a row's fixed costs
+    if runs_on_bits(node, x) and not (takes_int8 and _passes(node, x) > PASSES_OF_INT8):
+        return "bits"
+    if takes_int8:
+        return "int8"
+    if grid is None:
+        return "float"
+    is_quicker = LOOKUP_TIME.get(grid.bits, math.inf) * (padded + 8) * round_up(channels, 64) < depth * channels
+    return "lookup" if is_quicker or (not isinstance(node, Conv) and node.weight.size >= MANY_WEIGHTS) else "float"
+
+
+def grid_of(levels: tuple[float, ...]) -> Grid | None:
+    """For levels that are small whole numbers, and need four bits at most."""
+    if not is_whole(levels) or max(map(abs, levels)) > 127:
+        return None
+    above = np.array(levels, int) - int(levels[0])
+    codes = (above // (spacing := math.gcd(*above))).astype(np.uint8)
+    return next((Grid(int(levels[0]), spacing, codes, bits) for bits in (1, 2, 4) if codes[-1] < 2**bits), None)
+
+
+def byte_zero(graph: Graph, node: Product) -> int | None:
+    """A number to take from a product's input and its padding that leaves int8, if there is one and the sums fit."""
+    number = node.inputs[0]
+    while number and isinstance(maker := graph.nodes[number - 1], Reshape):
+        number = maker.inputs[0]
+    held = (0, 255) if graph.pixels and not number else graph.values[number].levels
+    numbers = (*held, getattr(node, "pad_value", 0))
+    largest_sum = max(map(abs, numbers)) * max(map(abs, node.levels)) * node.weight[0].size
+    fits = held and is_whole(numbers) and max(numbers) - min(numbers) <= 255 and largest_sum < 2**31
+    return int(min(numbers)) + 128 if fits else None
 
 
 def weight_planes(levels: tuple[float, ...]) -> tuple[int, np.ndarray] | None:
@@ -19,11 +75,16 @@ def weight_planes(levels: tuple[float, ...]) -> tuple[int, np.ndarray] | None:
 
 def runs_on_bits(node: Product, x: Value) -> bool:
     """Whether both the weights and the inputs have few enough evenly spaced levels."""
-    if is_depthwise(node) or not (node.levels and x.levels) or (planes := weight_planes(node.levels)) is None:
+    if is_depthwise(node) or not (node.levels and x.levels):
         return False
     even = np.allclose(x.levels, np.linspace(x.levels[0], x.levels[-1], len(x.levels)), rtol=1e-7, atol=0)
-    passes = planes[0] * (len(x.levels) - 1)
+    passes = _passes(node, x)
     return even and passes <= MOST_PASSES and passes * node.weight[0].size <= MOST_BITS
+
+
+def _passes(node: Product, x: Value) -> float:
+    planes = weight_planes(node.levels)
+    return planes[0] * (len(x.levels) - 1) if planes else math.inf
 
 
 def is_depthwise(node: Product) -> bool:

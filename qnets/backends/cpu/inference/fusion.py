@@ -1,7 +1,7 @@
 """What the CPU adds to the fusion: which values stay as planes of bits."""
 
 from qnets import fusion
-from qnets.backends.cpu.inference.choice import runs_on_bits
+from qnets.backends.cpu.inference.choice import kernel_for
 from qnets.backends.cpu.kernels.steps import MAX_POOLED
 from qnets.fusion import Chain, tail_of
 from qnets.graph import Conv, Graph, Product, Reshape, Threshold
@@ -20,7 +20,7 @@ class Fusion(fusion.Fusion):
         return source if through else node.inputs[0]
 
     def takes_bits(self, node: Product) -> bool:
-        return runs_on_bits(node, self.graph.values[node.inputs[0]])
+        return kernel_for(self.graph, node) == "bits"
 
     def threshold_after(self, number: int) -> int | None:
         """The threshold that alone reads these sums, if all that read it in turn want its bits whole."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from qnets.backends.cpu.inference import weights
 from qnets.backends.cpu.inference.arena import Buffer, place
-from qnets.backends.cpu.inference.choice import is_depthwise
+from qnets.backends.cpu.inference.choice import byte_zero, is_depthwise, kernel_for
 from qnets.backends.cpu.inference.fusion import Chain, Fusion, tail_of
 from qnets.backends.cpu.kernels.product import CHUNK, float_fields, scratch_bytes
 from qnets.backends.cpu.kernels.steps import Kind, bit_bytes, make_step
@@ -22,6 +22,7 @@ from qnets.window import Geometry
 CACHE_BYTES = 2**18  # images run together while their values fit in this
 MOST_AT_ONCE = 32
 CHUNK_ELEMENTS = 2**13
+PRODUCTS_A_MICROSECOND = {"bits": 600_000, "int8": 150_000, "lookup": 40_000, "float": 30_000}
 
 
 class Plan:
@@ -40,6 +41,7 @@ class Plan:
         self._drafts: list[dict[str, Any]] = []
         self._floats: dict[int, Buffer] = {}
         self._bits: dict[tuple[int, int, int], Buffer] = {}
+        self._bytes: dict[tuple[int, int], Buffer] = {}
 
         size = graph.values[0].size
         self._flat_input = self._add(Kind.INPUT, Buffer(size, 4), Buffer(size, 4), chunk=2**16)
@@ -57,7 +59,7 @@ class Plan:
         self.at_once = max(1, min(MOST_AT_ONCE, CACHE_BYTES // place(buffers, 1)))
         self.arena_bytes = place(buffers, self.at_once) + 128  # for aligning the start, and for vectors that overrun
         self.scratch_bytes = max(
-            scratch_bytes(draft.get("patch_stride", 0), draft["kind"] != Kind.FLOAT_PRODUCT) for draft in self._drafts
+            scratch_bytes(draft.get("patch_stride", 0), draft["kind"] <= Kind.MASKED_PRODUCT) for draft in self._drafts
         )
         for draft in self._drafts:
             draft.update({end: draft[end][0].start + draft[end][1] for end in ("source", "other", "target")})
@@ -76,12 +78,12 @@ class Plan:
         write: int = 0,
         **fields: Any,
     ) -> Buffer:
-        """Adds a step that begins at float `read` of each source row and at float `write` of each target row."""
+        """Adds a step that begins at byte `read` of each source row and at float `write` of each target row."""
         for buffer in (source, other or source, target):
             buffer.touch(len(self._drafts))
         channels = fields.get("channels", target.stride // 4)
         usual: dict[str, Any] = {"kind": kind, "channels": channels, "chunk": max(1, CHUNK_ELEMENTS // channels)}
-        usual.update(source=(source, 4 * read), source_stride=source.stride, source_positions=source.positions)
+        usual.update(source=(source, read), source_stride=source.stride, source_positions=source.positions)
         usual.update(target=(target, 4 * write), target_stride=target.stride, positions=target.positions)
         usual.update(other=(other or source, 0), pooled=1)
         self._drafts.append(usual | fields)
@@ -93,11 +95,8 @@ class Plan:
         if number not in self._floats:
             value, node = self.graph.values[number], self.fusion.maker(number)
             if isinstance(node, Threshold):
-                fields = weights.threshold_fields(node.thresholds, node.falling)
-                levels = np.array(node.levels, np.float32)
-                made = self._add(
-                    Kind.LEVELS, self._compared(node), _floats_for(value), weights=levels, **fields, **_rows_of(value)
-                )
+                fields = weights.level_fields(node) | _rows_of(value)
+                made = self._add(Kind.LEVELS, self._compared(node), _floats_for(value), **fields)
             elif node and (source := self.fusion.before_reshapes(number)):
                 made = self._reshaped(self.floats(source), self.graph.values[source].shape, value.shape)
             else:
@@ -116,8 +115,16 @@ class Plan:
                 thresholds = np.repeat(np.array(value.levels[1:], np.float32)[:, None], value.channels, 1)
             fields = weights.threshold_fields(thresholds[:, start:stop], falling[start:stop]) | _rows_of(value)
             target = _bits_for(value, stop - start)
-            self._bits[number, start, stop] = self._add(Kind.PACK, source, target, read=start, chunk=CHUNK, **fields)
+            fields.update(read=4 * start, chunk=CHUNK)
+            self._bits[number, start, stop] = self._add(Kind.PACK, source, target, **fields)
         return self._bits[number, start, stop]
+
+    def bytes(self, number: int, zero: int) -> Buffer:
+        """A value of whole numbers, less `zero`, as int8."""
+        if (number, zero) not in self._bytes:
+            target = Buffer(self.graph.values[number].size, 1)
+            self._bytes[number, zero] = self._add(Kind.BYTES, self.floats(number), target, channels=1, low=zero)
+        return self._bytes[number, zero]
 
     def _compared(self, node: Threshold) -> Buffer:
         return self._repeated(node.inputs[0], node.repeat)
@@ -194,7 +201,7 @@ class Plan:
 
     def _product(self, number: int, node: Product) -> None:
         index, groups, pad_value = self.fusion.read_by(node), getattr(node, "groups", 1), getattr(node, "pad_value", 0)
-        x, on_bits = self.graph.values[index], self.fusion.takes_bits(node)
+        x, kernel = self.graph.values[index], kernel_for(self.graph, node)
         made, pool = self.fusion.pool_after(number)
         if isinstance(node, Conv):
             table = Geometry(node.window, pool=pool).table(x.shape[1:])
@@ -205,17 +212,21 @@ class Plan:
         other = None if chain.added is None else self.floats(chain.added)
         y, inputs = self.graph.values[packed or made], x.channels // groups
         target = _bits_for(y, y.channels) if packed else _floats_for(y)
-        target.overwrites = other if on_bits else None  # adding in place keeps a large image in the cache
+        target.overwrites = other if kernel == "bits" else None  # adding in place keeps a large image in the cache
 
-        parts = (node.weight if on_bits else node.weight_values).reshape(groups, y.channels // groups, inputs, -1)
-        for group, part in enumerate(parts):
-            if on_bits:
+        parts = node.weight_values if kernel == "float" else node.weight
+        for group, part in enumerate(parts.reshape(groups, y.channels // groups, inputs, -1)):
+            if kernel == "bits":
                 source = self.bits(index, group * inputs, (group + 1) * inputs)
                 fields = weights.bit_fields(part, node.levels, table, x.levels, pad_value)
             else:
-                source = self.floats(index)
-                fields = float_fields(part, table, pad_value)
-                fields.update(read=group * inputs, source_stride=4 * x.channels, source_positions=x.positions)
+                zero = byte_zero(self.graph, node) if kernel == "int8" else None
+                source, size = (self.floats(index), 4) if zero is None else (self.bytes(index, zero), 1)
+                if kernel == "float":
+                    fields = float_fields(part, table, pad_value)
+                else:
+                    fields = weights.packed_fields(part, node.levels, table, pad_value, zero)
+                fields.update(read=size * group * inputs, source_stride=size * x.channels, source_positions=x.positions)
             if isinstance(node, Conv) and groups == node.window.dilation[-1] == 1:
                 fields["adjacent"] = node.window.kernel[-1]
             if packed and isinstance(threshold := self.fusion.maker(packed), Threshold):
@@ -227,7 +238,7 @@ class Plan:
         else:
             self._floats[chain.end] = target
         self._fused.add(made)
-        self.microseconds += len(table) * table.shape[1] * node.weight.size / (600_000 if on_bits else 30_000)
+        self.microseconds += len(table) * table.shape[1] * node.weight.size / PRODUCTS_A_MICROSECOND[kernel]
 
     def _chain(self, source: int, first: int | None, planning: int) -> Chain:
         chain = self.fusion.chain(source, first, lambda other: other < planning or other in self._floats)

@@ -4,12 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from qnets.backends.cpu.inference.choice import weight_planes
+from qnets.backends.cpu.inference.choice import grid_of, weight_planes
 from qnets.backends.cpu.inference.fusion import Chain
 from qnets.backends.cpu.kernels.bit_weights import bit_layout, weight_fields
-from qnets.backends.cpu.kernels.steps import Tail
+from qnets.backends.cpu.kernels.packed_tiles import block_sums
+from qnets.backends.cpu.kernels.product import product_fields
+from qnets.backends.cpu.kernels.steps import Kind, Tail
 from qnets.backends.cpu.kernels.tiles import padded
-from qnets.graph import Activation, Affine
+from qnets.backends.cpu.packed_products import pack_codes
+from qnets.graph import Activation, Affine, Threshold
+from qnets.graph.nodes import EXACT
+from qnets.levels import is_whole
 
 
 def bit_fields(
@@ -23,6 +28,32 @@ def bit_fields(
     channels, inputs, _ = codes.shape
     layout = bit_layout(len(planes), max(map(abs, levels)), channels, inputs, window, input_levels, pad_value)
     return weight_fields(layout, planes)
+
+
+def packed_fields(
+    indices: np.ndarray, levels: tuple[float, ...], window: np.ndarray, pad_value: float, zero: int | None
+) -> dict[str, Any]:
+    """For level indices (channel, input, tap), times floats; or, given a `zero`, times bytes that hold x − zero."""
+    grid, (channels, inputs, _) = grid_of(levels), indices.shape
+    assert grid is not None
+    codes = grid.codes[indices].transpose(0, 2, 1).reshape(channels, -1)
+    if zero is None:
+        fields = product_fields(Kind.LOOKUP_PRODUCT, window, 4 * inputs, channels, 32 * 32 // grid.bits)
+        fields["padding"] = np.full(inputs, pad_value, np.float32)
+    else:
+        fields = product_fields(Kind.BYTE_PRODUCT, window, inputs, channels, 8 * 32 // grid.bits)
+        totals = grid.low * codes.shape[1] + grid.spacing * codes.sum(1, np.int64)
+        fields.update(padding=np.full(inputs, pad_value - zero, np.int8), offsets=(zero * totals).astype(np.int32))
+    fields.update(weights=pack_codes(codes, grid.bits), low=grid.low, gain=grid.spacing)
+    return fields | {"block_sums": block_sums(grid.bits, zero is not None)}
+
+
+def level_fields(node: Threshold) -> dict[str, Any]:
+    """For a quantizer whose result is wanted as floats. Whole levels that are evenly spaced need no table."""
+    levels, gaps = np.array(node.levels, np.float32), set(np.diff(node.levels))
+    is_even = len(gaps) == 1 and is_whole(node.levels) and np.abs(levels).max() < EXACT // 2
+    fields = {"weights": levels, "gain": gaps.pop() if is_even else 0}
+    return fields | threshold_fields(node.thresholds, node.falling)
 
 
 def threshold_fields(thresholds: np.ndarray, falling: np.ndarray) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from qnets.backends.cpu.kernels.jit import inlined, kernel
 from qnets.backends.cpu.kernels.product import WEIGHT_STEP, product_fields
 from qnets.backends.cpu.kernels.steps import Kind, bit_bytes, round_up
 from qnets.backends.cpu.kernels.threads import address
-from qnets.backends.cpu.kernels.tiles import BIT_BLOCK, BY_PAIRS, BY_TABLE, SUMS_STRIDE
+from qnets.backends.cpu.kernels.tiles import BIT_BLOCK, BY_PAIRS, BY_TABLE, STEP_BITS, SUMS_STRIDE
 from qnets.backends.cpu.kernels.vectors import bytes_at, count_bits, masks_at
 
 Array = np.ndarray
@@ -50,7 +50,8 @@ def bit_layout(
     keys = np.packbits(padded, axis=1)
     _, first, borders = np.unique(keys.view(f"V{keys.shape[1]}").ravel(), return_index=True, return_inverse=True)
 
-    fields = product_fields(Kind.MASKED_PRODUCT if masked else Kind.BIT_PRODUCT, window, tap_bytes, channels)
+    kind = Kind.MASKED_PRODUCT if masked else Kind.BIT_PRODUCT
+    fields = product_fields(kind, window, tap_bytes, channels, STEP_BITS)
     plane_bytes = fields["steps"] * WEIGHT_STEP
     fields.update(gain=gain, padding=np.zeros(tap_bytes, np.uint8), borders=(4 * lanes * borders).astype(np.int32))
     fields.update(block_bytes=planes * plane_bytes, weight_planes=1 if masked else planes)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import from_dtype, types
 
-from qnets.backends.cpu.kernels import maps_and_pools
+from qnets.backends.cpu.kernels import levels, maps_and_pools
 from qnets.backends.cpu.kernels.jit import inlined, kernel, routine
 from qnets.backends.cpu.kernels.product import multiply, pack
 from qnets.backends.cpu.kernels.steps import STEP, Kind
@@ -47,7 +47,9 @@ def _run_step(step: Any, source: int, other: int, target: int, first: int, count
             target + first * step.target_stride,
         )
     elif kind == Kind.LEVELS:
-        maps_and_pools.levels(step, source, target, first, count)
+        levels.as_floats(step, source, target, first, count)
+    elif kind == Kind.BYTES:
+        levels.as_bytes(step, source, target, first, count)
     elif kind <= Kind.WEIGHTED_POOL:
         maps_and_pools.pool(step, source, target, first, count)
     elif kind == Kind.SHUFFLE:

@@ -7,19 +7,7 @@ import numpy as np
 
 from qnets.backends.cpu.kernels.jit import routine
 from qnets.backends.cpu.kernels.steps import Kind, Tail
-from qnets.backends.cpu.kernels.vectors import (
-    LANES,
-    at_least,
-    floats_at,
-    fma,
-    ints_at,
-    load,
-    masks_at,
-    splat,
-    store_first,
-    where_above,
-    where_set,
-)
+from qnets.backends.cpu.kernels.vectors import LANES, floats_at, fma, ints_at, load, splat, store_first, where_above
 
 # Numba has no & for enums.
 _AFFINE, _ADD, _PRELU, _CLIP, _DIVIDE = map(int, (Tail.AFFINE, Tail.ADD, Tail.PRELU, Tail.CLIP, Tail.DIVIDE))
@@ -75,24 +63,6 @@ def map_scalars(step: Any, source: int, target: int, first: int, count: int) -> 
                 y[c] = value - peak - math.log(total)
             else:
                 y[c] = (value if step.kind == Kind.SILU else 1.0) / (1 + math.exp(-value))
-
-
-@routine
-def levels(step: Any, source: int, target: int, first: int, count: int) -> None:
-    """Thresholds whose result is wanted as floats. `weights` holds the levels."""
-    padded, values = (step.channels + LANES - 1) & -LANES, floats_at(step.weights)
-    for row in range(first, first + count):
-        for c in range(0, step.channels, LANES):
-            x, passed = load(source + row * step.source_stride + 4 * c), splat(0.0)
-            for plane in range(step.planes):
-                bits = (
-                    at_least(x, load(step.thresholds + 4 * (plane * padded + c))) ^ masks_at(step.falling)[c // LANES]
-                )
-                passed = passed + where_set(bits, splat(1.0), splat(0.0))
-            y = splat(values[0])
-            for plane in range(step.planes):
-                y = where_above(passed, splat(np.float32(plane)), splat(values[plane + 1]), y)
-            store_first(target + row * step.target_stride + 4 * c, y, step.channels - c)
 
 
 @routine

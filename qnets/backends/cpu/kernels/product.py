@@ -1,13 +1,14 @@
-"""The one loop nest for dense layers and convolutions, on bits or floats, with a max-pool and thresholds fused in."""
+"""The one loop nest for dense layers and convolutions, on bits, int8 or floats, with a pool and thresholds fused in."""
 
 from typing import Any
 
 import numpy as np
 
 from qnets.backends.cpu.kernels import tiles
-from qnets.backends.cpu.kernels.jit import inlined, routine
+from qnets.backends.cpu.kernels.jit import call_at, inlined, routine
 from qnets.backends.cpu.kernels.maps_and_pools import through_tail
-from qnets.backends.cpu.kernels.steps import Kind, Tail, round_up
+from qnets.backends.cpu.kernels.packed_tiles import note_total
+from qnets.backends.cpu.kernels.steps import Kind, Tail, patch_stride
 from qnets.backends.cpu.kernels.tiles import (
     BIT_BLOCK,
     BIT_ROWS,
@@ -15,7 +16,6 @@ from qnets.backends.cpu.kernels.tiles import (
     BY_TABLE,
     FLOAT_BLOCK,
     FLOAT_ROWS,
-    STEP_BITS,
     SUMS_STRIDE,
 )
 from qnets.backends.cpu.kernels.vectors import (
@@ -43,25 +43,23 @@ PATCHES_BYTES = 2**18  # fewer patches are gathered where they would not fit in 
 _MOST_ROWS = CHUNK + max(BIT_ROWS, FLOAT_ROWS)
 
 
-def product_fields(kind: Kind, window: np.ndarray, tap_bytes: int, channels: int) -> dict[str, Any]:
-    """The fields that any product takes from its window table (positions, pooled, taps)."""
+def product_fields(kind: Kind, window: np.ndarray, tap_bytes: int, channels: int, step_bits: int) -> dict[str, Any]:
+    """The fields that any product takes from its window table (positions, pooled, taps) and its step along a patch."""
     positions, pooled, taps = window.shape
-    steps = taps * tap_bytes // 4 if kind == Kind.FLOAT_PRODUCT else -(-8 * taps * tap_bytes // STEP_BITS)
+    steps = -(-8 * taps * tap_bytes // step_bits)
     steps += steps % 2 if BY_PAIRS and kind == Kind.BIT_PRODUCT else 0
-    # Room to overrun, and an odd count of lines, which spreads the patches over the cache.
-    stride = round_up(taps * tap_bytes + 32, 64) | 64
+    stride = patch_stride(steps * step_bits // 8)
     patches = min(CHUNK, max(24, PATCHES_BYTES // stride // 24 * 24))
-    return {
-        "kind": kind, "window": window, "positions": positions, "pooled": pooled, "taps": taps, "tap_bytes": tap_bytes,
-        "channels": channels, "steps": steps, "chunk": patches // pooled, "patch_stride": stride, "adjacent": 1,
-    }  # fmt: skip
+    reading = {"window": window, "positions": positions, "pooled": pooled, "taps": taps, "tap_bytes": tap_bytes}
+    looping = {"channels": channels, "steps": steps, "chunk": patches // pooled, "patch_stride": stride}
+    return {"kind": kind, "adjacent": 1} | reading | looping
 
 
 def float_fields(weights: np.ndarray, window: np.ndarray, pad_value: float) -> dict[str, Any]:
     """All of a float product's fields, for float32 weights (channel, input, tap)."""
     channels, inputs, _ = weights.shape
     arranged = tiles.arrange_floats(weights.transpose(0, 2, 1).reshape(channels, -1))
-    fields = product_fields(Kind.FLOAT_PRODUCT, window, 4 * inputs, channels)
+    fields = product_fields(Kind.FLOAT_PRODUCT, window, 4 * inputs, channels, 32)
     padding = np.full(inputs, pad_value, np.float32)
     return fields | {"weights": arranged, "block_bytes": arranged[0].nbytes, "padding": padding}
 
@@ -173,6 +171,18 @@ def _sum_bits(step: Any, patches: int, stride: int, used: int, starts: int, chan
         weights += step.block_bytes // step.weight_planes
 
 
+@routine
+def _finish_patches(step: Any, patches: int, used: int) -> None:
+    """For packed weights. A step of floats may be longer than the zeros that `gather` leaves."""
+    length, stride = step.taps * step.tap_bytes, step.patch_stride
+    for patch in range(patches, patches + used * stride, stride):
+        if step.kind == Kind.BYTE_PRODUCT:
+            note_total(patch, length, stride)
+        else:
+            for at in range(length + 32, stride - 32, 32):
+                clear_32(patch + at)
+
+
 @inlined
 def multiply(step: Any, source: int, other: int, target: int, first: int, count: int, scratch: int) -> None:
     """Computes `count` rows of the target, at most a chunk, from row `first`."""
@@ -180,25 +190,27 @@ def multiply(step: Any, source: int, other: int, target: int, first: int, count:
     patches, stride, used = starts + _MOST_ROWS * 64, step.patch_stride, count * step.pooled
     gather(step, source, first, count, patches)
 
-    is_float = step.kind == Kind.FLOAT_PRODUCT
-    if not is_float:
+    is_float, on_bits = step.kind == Kind.FLOAT_PRODUCT, step.kind <= Kind.MASKED_PRODUCT
+    if not (is_float or on_bits):
+        _finish_patches(step, patches, used)
+    if on_bits:
         windows = step.positions * step.pooled
         position = first * step.pooled % windows
         for row in range(used):
             ints_at(starts)[row] = ints_at(step.borders)[position]
             position = 0 if position + 1 == windows else position + 1
-    if BY_PAIRS and not is_float:
+    if BY_PAIRS and on_bits:
         length = 4 * step.steps if step.kind == Kind.BIT_PRODUCT else 0
         for row in range(used):
             ints_at(starts)[_MOST_ROWS + row] = tiles.fold_pairs(patches + row * stride, length)
-    if BY_TABLE and not is_float:
+    if BY_TABLE and on_bits:
         paired, length = patches + _MOST_ROWS * stride, (tiles.NIBBLES * step.steps + 1) // 2
         for row in range(0, used, 2):
             at = patches + row * stride
             tiles.pair_up(at, at + stride, length, paired + row * 2 * stride, starts + 4 * (_MOST_ROWS + row))
         patches, stride = paired, 2 * stride
 
-    block = SUMS_STRIDE // 4 if is_float else BIT_BLOCK
+    block = BIT_BLOCK if on_bits else SUMS_STRIDE // 4
     for channel in range(0, step.channels, block):
         stop = min(step.channels, channel + block)
         if is_float:
@@ -207,8 +219,12 @@ def multiply(step: Any, source: int, other: int, target: int, first: int, count:
                 for row in range(0, used, FLOAT_ROWS):
                     into = sums + row * SUMS_STRIDE + 4 * (c - channel)
                     tiles.float_tile(patches + row * stride, stride, 4, weights, step.steps, into)
-        else:
+        elif on_bits:
             _sum_bits(step, patches, stride, used, starts, channel, sums)
+        else:
+            weights, offsets = step.weights + 4 * step.steps * channel, step.offsets + 4 * channel
+            block_of = weights, step.steps, stop - channel, offsets, sums, step.low, step.gain
+            call_at(step.block_sums, (patches, stride, used, *block_of))
         if step.planes:
             pack(step, sums, SUMS_STRIDE, count, channel, stop, target + first * step.target_stride)
         else:

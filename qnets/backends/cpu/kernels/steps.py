@@ -18,9 +18,12 @@ class Kind(IntEnum):
 
     BIT_PRODUCT = auto()
     MASKED_PRODUCT = auto()
+    BYTE_PRODUCT = auto()
+    LOOKUP_PRODUCT = auto()
     FLOAT_PRODUCT = auto()
     INPUT = auto()
     PACK = auto()
+    BYTES = auto()
     LEVELS = auto()
     MAX_POOL = auto()
     WEIGHTED_POOL = auto()
@@ -64,10 +67,11 @@ _INTEGERS = {
     "weights": "address of the weights, or of the levels",
     "weight_planes": "passes over a patch, each with its own weight bits",
     "block_bytes": "bytes of weights for one block of channels",
-    "steps": "steps of a tile in one pass",
+    "steps": "steps of a tile in one pass, or tails ahead of a rounding",
+    "block_sums": "address of the function that multiplies by packed weights",
     "patch_stride": "bytes between gathered patches",
     "chunk": "rows of the target that are worked on at once",
-    "offsets": "address of float32 [border][channel], from which the sums start",
+    "offsets": "address of float32 [border][channel], from which the sums start; int32 [channel] for bytes",
     "borders": "address of int32 [position][pooled]: the byte offset of its row of `offsets`",
     "thresholds": "address of float32 [plane][channel]",
     "falling": "address of the bits that invert a channel's comparisons",
@@ -75,7 +79,12 @@ _INTEGERS = {
     "numbers": "address of the tail's float32 [16 channels][scale, shift, an activation's two parameters][16]",
     "planes": "thresholds for each channel; 0 if a product writes floats",
 }
-STEP = np.dtype([*((name, np.int64) for name in _INTEGERS), ("gain", np.float32), ("divisor", np.float32)])
+_FLOATS = {
+    "gain": "what a mismatched bit adds to a sum, or a code to a packed weight or a level",
+    "low": "the packed weight of code 0, or the number that becomes the byte 0",
+    "divisor": "of a pool's sums",
+}
+STEP = np.dtype([(name, np.int64) for name in _INTEGERS] + [(name, np.float32) for name in _FLOATS])
 
 
 def make_step(fields: dict[str, Any], keep: list[np.ndarray]) -> np.ndarray:

@@ -27,10 +27,11 @@ TARGETS = {
 }
 
 
+CPU = config.CPU_NAME or binding.get_host_cpu_name()
 FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 # LLVM reports no features on Apple's chips. Every 64-bit ARM has NEON, and Apple's M series its dot product.
 FEATURES += ["+neon"] if platform.machine().lower() in ("arm64", "aarch64") else []
-FEATURES += ["+dotprod"] if (config.CPU_NAME or binding.get_host_cpu_name()).startswith("apple-m") else []
+FEATURES += ["+dotprod"] if CPU.startswith("apple-m") else []
 
 
 def _detect() -> Target:
