@@ -54,6 +54,6 @@ def _tiling(pool: Any, dims: int) -> Shape:
     if type(pool) is not MAX_POOLS.get(dims) or not may_pass_over(pool, type(pool)):
         return ()
     settings = pool.kernel_size, pool.stride, pool.padding, pool.dilation
-    kernel, stride, padding, dilation = [tuple(n) if isinstance(n, tuple | list) else (n,) * dims for n in settings]
+    kernel, stride, padding, dilation = [tuple(n) if isinstance(n, (tuple, list)) else (n,) * dims for n in settings]
     is_plain = not (pool.ceil_mode or pool.return_indices or any(padding)) and dilation == (1,) * dims
     return kernel if is_plain and kernel == stride and len(kernel) == dims else ()

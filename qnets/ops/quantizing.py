@@ -23,7 +23,10 @@ def quantize(x: Tensor, quantizer: Any) -> Tensor:
 
 def straight_through(values: Tensor, x: Tensor, slope: Tensor) -> Tensor:
     """`values`, with this slope in `x`. It adds an exact zero, where x + (values − x).detach() would round."""
-    passed = x.where(slope, 0) if slope.dtype == torch.bool else x.where(x.abs() < torch.inf, 0) * slope.to(x.dtype)
+    zero = x.new_zeros(())  # with a Python number, torch 2.9 cannot export this to ONNX
+    passed = (
+        x.where(slope, zero) if slope.dtype == torch.bool else x.where(x.abs() < torch.inf, zero) * slope.to(x.dtype)
+    )
     return values + (passed - passed.detach())
 
 
