@@ -23,6 +23,7 @@ from .layers import ShiftedPReLU as ShiftedPReLU
 from .layers import l0_penalty as l0_penalty
 from .layers import unscaled_batchnorm as unscaled_batchnorm
 from .models import Summary as Summary
+from .models import pack as pack
 from .models import quantize as quantize
 from .models import summary as summary
 from .quantizers import STE as STE

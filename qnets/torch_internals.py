@@ -120,3 +120,17 @@ def compiled_original(module: nn.Module) -> nn.Module | None:
 
 
 set_cudnn_tf32 = torch._C._set_cudnn_allow_tf32  # the public flag can be frozen against writing
+
+
+def state_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._state_dict_hooks, module._load_state_dict_pre_hooks]
+
+
+def pruned_name(method: Any) -> str:
+    """The name of the tensor that a method of torch.nn.utils.prune masks."""
+    return method._tensor_name
+
+
+def forget_flat_weights(rnn: Any, *_: Any) -> None:
+    """Drops the list in which an RNN keeps its weights. It makes a new one at the next call."""
+    rnn._flat_weights = [weight.new_empty(0) for weight in rnn._flat_weights]

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -54,8 +54,14 @@ class QuantizedInPlace(Clipped):
     float_class: type[nn.Module]
     float_type: Tensor  # empty: it follows the model's type, where latent weights stay float32
     held: dict[str, Tensor] | None = None  # the weights for the length of a call, which may mask them in place
+    is_packed_linear = False  # whether its `forward` is one product, with weights that are held as bits
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
+        if self.is_packed_linear and arguments:
+            (x,), weight, module = arguments, InPlaceWeight(self, "weight"), cast(Any, self)
+            if module.weight_quantizer.takes(x):
+                y = module.weight_quantizer.linear(x.reshape(-1, x.shape[-1]), weight.input_quantizer, module.bias)
+                return y.reshape(*x.shape[:-1], -1)
         if self.held:
             return self._float_forward(list(arguments), options)
         self.held = self.quantized_weights()
@@ -170,12 +176,12 @@ def quantize_in_place(
     for name, quantizer in zip(layout.input_quantizers, inputs, strict=True):
         module.add_module(name, quantizer)
     module.register_buffer("float_type", weight.new_empty(0, dtype=dtype), persistent=False)
-    module.__class__ = _quantized_class(module.__class__, layout)
+    module.__class__ = quantized_class(module.__class__, layout)
     module.weight_lims = None
 
 
 @functools.cache  # so that copies share a class, and torch.compile its code
-def _quantized_class(float_class: Any, layout: Layout) -> Any:
+def quantized_class(float_class: Any, layout: Layout) -> Any:
     members = {"float_class": float_class, "layout": layout, **{name: _property(name) for name in layout.weights}}
     return type(f"Quantized{float_class.__name__}", (QuantizedInPlace, float_class), members)
 
@@ -191,4 +197,4 @@ def _property(name: str) -> property:
 
 
 def _blank(float_class: Any, layout: Layout) -> nn.Module:
-    return object.__new__(_quantized_class(float_class, layout))
+    return object.__new__(quantized_class(float_class, layout))

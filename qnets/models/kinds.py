@@ -14,6 +14,7 @@ from qnets.torch_internals import Convolution
 
 STOCK = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 HARMLESS = {"__init__", "__repr__", "reset_parameters", "extra_repr"}  # a subclass's methods that nothing will miss
+ENDINGS = ("", "_orig", "_mask", "_g", "_v", "_u")  # of a weight's name, and those that pruning and norms add
 
 
 def layout_of(layer: Any) -> Layout | None:
@@ -44,9 +45,15 @@ def layout_of(layer: Any) -> Layout | None:
     return None
 
 
+def is_plain_linear(kind: Any) -> bool:
+    """Whether this class's `forward` is that of torch's linear layer, or of the transposed one in transformers."""
+    name = kind.forward.__module__, kind.forward.__qualname__
+    return kind.forward is nn.Linear.forward or name == ("transformers.pytorch_utils", "Conv1D.forward")
+
+
 def tensors_behind(module: nn.Module, weight: str) -> list[Tensor]:
     """All that makes up a module's weight of this name, with any mask, norm or parametrization's own tensors."""
-    names = {f"{weight}{end}" for end in ("", "_orig", "_mask", "_g", "_v", "_u")}
+    names = {weight + ending for ending in ENDINGS}
     members = [*module.named_parameters(), *module.named_buffers(), *vars(module).items()]
     return [tensor for name, tensor in members if name in names or name.startswith(f"parametrizations.{weight}.")]
 

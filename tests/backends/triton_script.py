@@ -18,8 +18,9 @@ from triton.runtime import interpreter
 sys.path.append(str(Path(__file__).parents[1]))
 
 import gpu_cases
+import packed_cases
 
-from qnets.backends.cuda import kernels, launches, runner
+from qnets.backends.cuda import kernels, launches, packed_products, runner
 from qnets.backends.cuda.fused import FusedPlan
 from qnets.backends.cuda.layouts import Chip
 
@@ -41,13 +42,16 @@ def interpret(seeds):
         )
 
     interpreter.InterpreterBuilder.create_fma = fma
-    launches._constant = lambda layout: layout  # the interpreter takes constants as plain Python
+    launches.constant = lambda layout: layout  # the interpreter takes constants as plain Python
     check_trial_product()
     for index, (name, build) in enumerate(gpu_cases.cases(int(seeds)).items()):
         print(name, flush=True)
         graph, x, is_exact = build()
         plan = FusedPlan(graph, CPU, Chip([1, 1, 4, 40][index % 4], 90))  # so that every tile is chosen
         gpu_cases.check(plan(x.movedim(1, -1)), graph, x, is_exact)
+    for case in packed_cases.CASES:
+        if case.dtype != torch.bfloat16:  # whose `dot` the interpreter gets wrong
+            packed_cases.check(packed_products.multiply, case, CPU)
 
 
 class NoDevice:
@@ -66,20 +70,38 @@ class NoDevice:
         return 0
 
 
-def compile_launches(graph, rows, architecture, compiled):
-    """Compiles what a call would launch, from the same arguments, and checks each kernel."""
+def compile_only(check, compiled):
+    """From now on a launch compiles its kernel, from the same arguments, and checks it."""
 
     def only_compile(kernel, grid):
         def launch(*arguments, **options):
             binary = kernel.run(*arguments, grid=grid, warmup=True, **options)
             compiled[binary.hash] = binary
-            check_kernel(binary, arguments[0].dtype, *arguments[-3:], architecture)
+            check(binary, arguments)
 
         return launch
 
     type(kernels.multiply).__getitem__ = only_compile
+
+
+def compile_launches(graph, rows, architecture, compiled):
+    compile_only(lambda binary, given: check_kernel(binary, given[0].dtype, *given[-3:], architecture), compiled)
     x = torch.zeros(rows, *graph.input_shape, dtype=torch.uint8 if graph.pixels else torch.float32)
     FusedPlan(graph, CPU, Chip(132, architecture))(x.movedim(1, -1))
+
+
+def compile_packed_products(architecture, everything):
+    def check(binary, arguments):
+        ptx, dtype = binary.asm["ptx"], arguments[0].dtype
+        assert binary.metadata.shared <= 1024 * SHARED_KIB[architecture], arguments[-3:]
+        assert ".ftz" not in ptx
+        assert ("mma" in ptx) == (binary.name == "multiply" and dtype != torch.float32)
+        assert ("dp4a" in ptx) == (binary.name == "multiply_row" and dtype == torch.int8)
+        assert "cp.async" in ptx or binary.name != "multiply" or arguments[-2] < 1024
+
+    compile_only(check, {})
+    for case in packed_cases.to_compile(everything):
+        packed_products.multiply(*packed_cases.arguments(case, CPU)[0])
 
 
 def check_kernel(binary, dtype, read, write, tile, architecture):
@@ -100,6 +122,7 @@ def compile_ahead(architecture, extent="sample"):
         print(f"{graph.input_shape} × {rows}: {len(compiled) - before} kernels, {time.perf_counter() - start:.1f} s")
     assert compiled
     check_trial_product()
+    compile_packed_products(int(architecture), extent == "all")
 
 
 if __name__ == "__main__":

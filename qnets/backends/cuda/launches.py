@@ -65,12 +65,12 @@ class Launch:
             tile = product_tile(rows, outputs, read, x.dtype == torch.int8, added is not None, self.chip)
         programs = -(-rows // tile.rows) * -(-outputs // tile.outputs) * read.groups
         ends = self.numbers, None if added is None else added.contiguous(), floats, codes
-        constants = map(_constant, (read, write, tile))
+        constants = map(constant, (read, write, tile))
         kernel[(programs,)](*operands, *ends, rows, *constants, num_warps=tile.warps, num_stages=tile.stages)
         return [tensor for tensor in (floats, codes) if tensor is not None]
 
 
-def _constant(layout: Any) -> Any:
+def constant(layout: Any) -> Any:
     """Triton does not carry a constant's constancy over to its fields, so each is marked."""
-    fields = {name: _constant(value) if is_dataclass(value) else value for name, value in vars(layout).items()}
+    fields = {name: constant(value) if is_dataclass(value) else value for name, value in vars(layout).items()}
     return replace(layout, **{name: tl.constexpr(value) for name, value in fields.items()})

@@ -1,0 +1,75 @@
+"""A layer's weights as bits."""
+
+import torch
+from torch import Tensor, nn
+
+from qnets.ops import packed
+from qnets.ops.exact_sums import exact_sums, gains
+from qnets.quantizers import AbsMax, ScalingQuantizer
+from qnets.quantizers.absmax import quantized_input
+from qnets.quantizers.base import along
+
+
+class PackedWeight(ScalingQuantizer):
+    """The weight quantizer of a packed layer. It holds the quantized weights, so the layer needs no latent ones.
+
+    Args:
+        values: (out, ...), all from `levels`.
+        scale: (out,), if there is one.
+        levels: Ascending.
+        exact: Whether `linear` gives `exact_sums` of floats, as a `QuantLayer` does. They take longer.
+    """
+
+    codes: Tensor
+    scale: Tensor | None
+    gains: Tensor | None
+
+    def __init__(self, values: Tensor, scale: Tensor | None, levels: tuple[float, ...], exact: bool = False) -> None:
+        super().__init__()
+        self.levels, self.shape = levels, tuple(values.shape)
+        self.coding = packed.coding_of(len(values), values[0].numel(), levels)
+        self.register_buffer("codes", packed.pack_codes(_codes(values.flatten(1), levels), self.coding.bits))
+        self.register_buffer("scale", None if scale is None else scale.detach().contiguous().clone())
+        self.register_buffer("gains", gains(values.flatten(1).int()).int()[:, None] if exact else None)
+
+    def factor(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        """The values that it holds, in the type of `weight`, and their scale."""
+        codes = packed.unpack_codes(self.codes, self.coding)
+        if self.coding.step:
+            values = (codes.short() * self.coding.step + self.coding.low).to(weight.dtype)
+        else:
+            values = codes.new_tensor(self.levels, dtype=weight.dtype)[codes.int()]
+        return values.reshape(self.shape), self.scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        values, scale = self.factor(x)
+        return values if scale is None else values * along(scale, values, 0)
+
+    def takes(self, x: Tensor) -> bool:
+        """Whether `linear` has a kernel for this input."""
+        return len(self.shape) == 2 and packed.takes_rows(x, self.codes, self.coding)
+
+    def linear(self, x: Tensor, quantizer: nn.Module, bias: Tensor | None) -> Tensor:
+        """quantizer(x) · weightsᵀ + bias on rows (N, in), without unpacking."""
+        absmax = quantizer.steps if type(quantizer) is AbsMax else 0
+        x = x if absmax else quantized_input(quantizer, x)
+        device = "cpu" if x.is_cpu else "cuda"
+        if torch.is_autocast_enabled(device):
+            x = x.to(torch.get_autocast_dtype(device))
+        if absmax or self.gains is None or x.dtype != torch.float32:
+            return packed.multiply(x, self.codes, self.coding, absmax, self.scale, bias)
+        y = exact_sums(lambda x: packed.multiply(x, self.codes, self.coding), x, self.gains)
+        y = y if self.scale is None else y * self.scale
+        return y if bias is None else y + bias
+
+    def extra_repr(self) -> str:
+        return f"{self.shape}, bits={self.coding.bits}"
+
+
+def _codes(values: Tensor, levels: tuple[float, ...]) -> Tensor:
+    """Each value's place among the levels, as uint8."""
+    table = values.new_tensor(levels)
+    codes = torch.bucketize(values.contiguous(), table[:-1].lerp(table[1:], 0.5), out_int32=True, right=True)
+    if not (values.is_meta or torch.allclose(table[codes], values)):
+        raise ValueError(f"its weights are not all among its quantizer's levels, {levels}")
+    return codes.to(torch.uint8)
