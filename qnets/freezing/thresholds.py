@@ -3,14 +3,17 @@
 The real modules are asked, so negative and zero scales, ties and users' own quantizers need no code of their own.
 """
 
+import contextlib
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from qnets.freezing.stages import FreezeError, Function, Stage, chained
-from qnets.graph import Threshold, Value, reference
+from qnets.graph import Rounding, Threshold, Value, reference
 
 FLOAT_LIMIT = 2.0**60  # far enough out for any real value, and short of overflow in a batchnorm
+MOST_THRESHOLDS = 16  # in a channel, past which a rounding is smaller and quicker
 
 
 def evaluate(function: Function, rows: Tensor, x: Value) -> Tensor:
@@ -57,7 +60,32 @@ def fold(stages: tuple[Stage, ...], source: int, x: Value, example: Tensor, prob
         raise FreezeError(
             name, f"a quantizer of activations must map each element on its own, in order, to its levels {levels}"
         )
-    return node
+    return (len(midpoints) > MOST_THRESHOLDS and _as_rounding(node, stages, x)) or node
+
+
+def _as_rounding(node: Threshold, stages: tuple[Stage, ...], x: Value) -> Rounding | None:
+    """The linear stages and then a rounding to the levels' spacing, if that gives what the stages do for every input.
+
+    Both are step functions, so they agree everywhere if they do at the ends and on both sides of each threshold.
+    """
+    limit = FLOAT_LIMIT if x.bound is None else x.bound
+    before = np.nextafter(node.thresholds, -np.inf) if x.bound is None else node.thresholds - 1
+    ends = np.full((2, x.channels), [[-limit], [limit]], np.float32)
+    probes = np.vstack([before, node.thresholds, ends]).clip(-limit, limit)
+    expected = evaluate(chained(stages), torch.from_numpy(probes), x)
+
+    linear = [(*s.parameters, 1) if s.kind == "affine" else (1, 0, *s.parameters) for s in stages if s.is_linear]
+    spacing = (node.levels[-1] - node.levels[0]) / (len(node.levels) - 1)
+    lowest = round(node.levels[0] / spacing)
+    for last in (1 / spacing, 0, 1), (1, 0, spacing):
+        rows = [torch.as_tensor(n).detach().float().flatten().expand(x.channels) for s in (*linear, last) for n in s]
+        table = torch.stack(rows).view(-1, 3, x.channels).numpy()
+        found = Rounding(name=node.name, inputs=node.inputs, levels=node.levels, stages=table, lowest=lowest)
+        with contextlib.suppress(ValueError):  # numbers that the node cannot hold
+            found.output(x)
+            if np.allclose(np.take(node.levels, found.indices(probes)), expected, rtol=1e-6, atol=0):
+                return found
+    return None
 
 
 def _numbers(keys: Tensor, whole: bool) -> Tensor:

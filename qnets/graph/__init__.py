@@ -2,6 +2,7 @@
 
 from qnets.graph.network import Graph, stored_bytes
 from qnets.graph.nodes import Activation, Affine, Conv, Dense, Node, Pool, Product, Threshold, Value, Window
+from qnets.graph.rounding import Rounding
 from qnets.graph.structure import Constant, Join, Remap, Reshape
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Product",
     "Remap",
     "Reshape",
+    "Rounding",
     "Threshold",
     "Value",
     "Window",

@@ -119,5 +119,5 @@ def stored_bytes(node: Node) -> int:
     """The size of a node's weights, thresholds and other numbers in a file."""
     if isinstance(node, Product):
         return math.ceil(node.weight.size / 8) * node.weight_bits
-    arrays = [value for value in vars(node).values() if isinstance(value, np.ndarray)]
+    arrays = [value for value in node.stored.values() if isinstance(value, np.ndarray)]
     return sum(math.ceil(array.size / 8) if array.dtype == bool else array.nbytes for array in arrays)

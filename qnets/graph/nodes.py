@@ -4,7 +4,7 @@ Each node's `output` checks it against its inputs, so that nothing which reads a
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ def is_number(number: Any) -> bool:
     return type(number) in (int, float) and abs(number) < 1e30
 
 
-def _check_levels(levels: Any) -> None:
+def check_levels(levels: Any) -> None:
     valid = isinstance(levels, tuple) and 2 <= len(levels) <= 256 and all(map(is_number, levels))
     require(valid and (np.diff(np.float32(levels)) > 0).all(), "levels must be 2 to 256 ascending numbers")
 
@@ -104,6 +104,11 @@ class Node:
         """Such as "Dense" or "Pool max"."""
         return f"{type(self).__name__} {getattr(self, 'kind', '')}".strip()
 
+    @property
+    def stored(self) -> dict[str, Any]:
+        """The fields that it is made from."""
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.init}
+
     def output(self, x: Value, /) -> Value:
         raise NotImplementedError
 
@@ -126,7 +131,7 @@ class Product(Node):
 
     def _sums(self, x: Value, size: Shape, pad_value: float) -> Value:
         if self.levels != ():
-            _check_levels(self.levels)
+            check_levels(self.levels)
             require(
                 self.weight.dtype == np.uint8 and self.weight.max() < len(self.levels),
                 "a weight is not one of its levels",
@@ -183,7 +188,7 @@ class Threshold(Node):
     repeat: int = 1
 
     def output(self, x: Value) -> Value:
-        _check_levels(self.levels)
+        check_levels(self.levels)
         require(are_whole((self.repeat,), 1), "its repeat is not valid")
         channels = x.channels * self.repeat
         check_floats(np.clip(self.thresholds, -1, 1), (len(self.levels) - 1, channels), "thresholds")

@@ -14,13 +14,15 @@ from safetensors.numpy import save as serialize
 from qnets.files import StrPath, replacing
 from qnets.graph.network import MAX_NODES, MAX_TOTAL, Graph
 from qnets.graph.nodes import Activation, Affine, Conv, Dense, Node, Pool, Product, Threshold, Window, require
+from qnets.graph.rounding import Rounding
 from qnets.graph.structure import Constant, Join, Remap, Reshape
 
 VERSION, READABLE = "2", ("1", "2")  # format 2 only adds to format 1
 MAX_FILE_BYTES, MAX_JSON_BYTES = 2**31, 2**23
 HEADER = [field.name for field in fields(Graph) if field.init and field.name != "nodes"]
 NODES = {
-    kind.__name__: kind for kind in (Activation, Affine, Constant, Conv, Dense, Join, Pool, Remap, Reshape, Threshold)
+    kind.__name__: kind
+    for kind in (Activation, Affine, Constant, Conv, Dense, Join, Pool, Remap, Reshape, Rounding, Threshold)
 }
 
 
@@ -72,7 +74,7 @@ def load(path: StrPath) -> Graph:
 def _describe(node: Node, prefix: str, tensors: dict[str, np.ndarray]) -> dict[str, Any]:
     """The node's JSON. Its arrays go into `tensors`: those of booleans or level indices as planes of bits."""
     entry: dict[str, Any] = {"node": type(node).__name__, "arrays": {}}
-    for name, value in vars(node).items():
+    for name, value in node.stored.items():
         if not isinstance(value, np.ndarray):
             entry[name] = asdict(value) if isinstance(value, Window) else value
             continue

@@ -52,7 +52,11 @@ def test_binarynet_fits_in_1330_kb(tmp_path):
 
 def test_a_file_of_format_1_opens_whole():
     packed = qnets.load(HERE / "format-1.qnet")
-    assert {type(node).__name__ for node in packed.graph.nodes} == set(storage.NODES) - {"Constant", "Remap"}
+    assert {type(node).__name__ for node in packed.graph.nodes} == set(storage.NODES) - {
+        "Constant",
+        "Remap",
+        "Rounding",
+    }
     assert packed.graph.classes == ("cat", "dog", "émeu")
     np.testing.assert_allclose(
         packed(np.sin(np.arange(3 * 64.0)).reshape(1, 3, 8, 8)), [[-0.3410599, 0.5170616, -0.1910952]], atol=1e-5

@@ -24,6 +24,7 @@ from qnets.graph import (
     Pool,
     Remap,
     Reshape,
+    Rounding,
     Threshold,
     Value,
     Window,
@@ -143,5 +144,6 @@ _MAKERS: dict[type, Callable[[Any, Value, torch.device], Operation]] = {
     Pool: _pool,
     Remap: _remap,
     Reshape: _reshape,
+    Rounding: _threshold,
     Threshold: _threshold,
 }

@@ -12,7 +12,7 @@ from qnets.backends.cpu.kernels.product import product_fields
 from qnets.backends.cpu.kernels.steps import Kind, Tail
 from qnets.backends.cpu.kernels.tiles import padded
 from qnets.backends.cpu.packed_products import pack_codes
-from qnets.graph import Activation, Affine, Threshold
+from qnets.graph import Activation, Affine, Rounding, Threshold
 from qnets.graph.nodes import EXACT
 from qnets.levels import is_whole
 
@@ -53,7 +53,11 @@ def level_fields(node: Threshold) -> dict[str, Any]:
     levels, gaps = np.array(node.levels, np.float32), set(np.diff(node.levels))
     is_even = len(gaps) == 1 and is_whole(node.levels) and np.abs(levels).max() < EXACT // 2
     fields = {"weights": levels, "gain": gaps.pop() if is_even else 0}
-    return fields | threshold_fields(node.thresholds, node.falling)
+    if not isinstance(node, Rounding):
+        return fields | threshold_fields(node.thresholds, node.falling)
+    numbers = np.stack([_by_vector(stage[[0, 1, 2, 2]], 1) for stage in node.stages])
+    tails = {"tail": Tail.AFFINE + Tail.DIVIDE, "numbers": numbers, "steps": len(numbers)}
+    return fields | tails | {"low": node.lowest, "planes": len(levels) - 1}
 
 
 def threshold_fields(thresholds: np.ndarray, falling: np.ndarray) -> dict[str, Any]:

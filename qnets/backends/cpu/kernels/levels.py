@@ -35,7 +35,8 @@ def as_floats(step: Any, source: int, target: int, first: int, count: int) -> No
             if stages:
                 for stage in range(stages):
                     x = through_tail(x, step.tail, step.numbers + 16 * stage * padded, c, at)
-                index = nearest(where_above(x, zero, where_above(x, top, top, x), zero))
+                x = nearest(x) - splat(step.low)
+                index = where_above(x, zero, where_above(x, top, top, x), zero)
             else:
                 for plane in range(planes):
                     bits = at_least(x, load(thresholds + 4 * (plane * padded + c))) ^ falling[c // LANES]

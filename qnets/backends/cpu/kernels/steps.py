@@ -81,7 +81,7 @@ _INTEGERS = {
 }
 _FLOATS = {
     "gain": "what a mismatched bit adds to a sum, or a code to a packed weight or a level",
-    "low": "the packed weight of code 0, or the number that becomes the byte 0",
+    "low": "the packed weight of code 0, or the number that becomes byte 0 or level 0",
     "divisor": "of a pool's sums",
 }
 STEP = np.dtype([(name, np.int64) for name in _INTEGERS] + [(name, np.float32) for name in _FLOATS])
