@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from qnets import ops
 from qnets.layers.channelwise import NOTHING, Function
 from qnets.layers.in_place import InPlaceWeight, in_place_weights
-from qnets.layers.packed import PackedWeight
 from qnets.layers.sparsity import L0Gate
 from qnets.levels import is_whole, unit_of
 from qnets.ops.choice import has_stock
@@ -88,9 +87,6 @@ class QuantLayer(Clipped):
         return ops.norm_quantize(sums, self.norm, self.activation, self.output_quantizer)
 
     def _pooled_sums(self, x: Tensor) -> Tensor:
-        bits = self.weight_quantizer
-        if isinstance(bits, PackedWeight) and bits.takes(x) and has_stock(self, QuantLayer, "product"):
-            return bits.linear(x, self.input_quantizer, self.bias)
         if self.pad_value:  # which has no share in a row's scale
             x, row_scale = quantized_input(self.input_quantizer, x), None
         else:

@@ -6,9 +6,11 @@ from torch import Tensor, nn
 from qnets.checks import check_sizes
 from qnets.layers.base import IDENTITY, SIGN, TERNARY, Activation, Init, QuantLayer
 from qnets.layers.channelwise import Normalized
+from qnets.layers.packed import packed_linear
 from qnets.layers.sparsity import L0Gate
-from qnets.quantizers import Quantizer
+from qnets.quantizers import Identity, Quantizer
 from qnets.quantizers.clipping import Bounds
+from qnets.torch_internals import has_hooks, member_tables
 
 
 class QuantDense(QuantLayer):
@@ -69,6 +71,8 @@ class QuantDense(QuantLayer):
         self.in_features, self.out_features = in_features, out_features
 
     def forward(self, x: Tensor) -> Tensor:
+        if type(self).product is QuantLayer.product and (sums := packed_linear(self, x)) is not None:
+            return self._tail(sums)
         if x.shape[-1:] != (self.in_features,):
             hint = "; put nn.Flatten() before this layer" if x.shape[1:].numel() == self.in_features else ""
             raise ValueError(f"QuantDense expected rows of {self.in_features} features, got {tuple(x.shape)}{hint}")
@@ -78,6 +82,14 @@ class QuantDense(QuantLayer):
             self.input_quantizer.expect_sequences()
         # The batchnorm wants the features second.
         return super().forward(x.reshape(-1, self.in_features)).reshape(*x.shape[:-1], self.out_features)
+
+    def _tail(self, sums: Tensor) -> Tensor:
+        """What follows a packed product, which for one row is as quick as a few calls of an identity."""
+        children, y = member_tables(self)[0], sums
+        for part in (children["norm"], children["activation"], children["output_quantizer"]):
+            if type(part) not in (nn.Identity, Identity) or has_hooks(part):
+                y = part(y.reshape(-1, self.out_features)).reshape(sums.shape)
+        return y
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"

@@ -3,17 +3,20 @@
 import functools
 import inspect
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from qnets.layers.channelwise import Normalized
+from qnets.layers.packed import packed_linear
 from qnets.quantizers import Identity, Quantizer
 from qnets.quantizers.absmax import quantized_input
 from qnets.quantizers.base import along
 from qnets.quantizers.clipping import Clipped
+
+PLAIN_LINEARS = {("torch.nn.modules.linear", "Linear.forward"), ("transformers.pytorch_utils", "Conv1D.forward")}
 
 
 @dataclass(frozen=True)
@@ -54,14 +57,11 @@ class QuantizedInPlace(Clipped):
     float_class: type[nn.Module]
     float_type: Tensor  # empty: it follows the model's type, where latent weights stay float32
     held: dict[str, Tensor] | None = None  # the weights for the length of a call, which may mask them in place
-    is_packed_linear = False  # whether its `forward` is one product, with weights that are held as bits
+    is_plain_linear: bool  # whether the float class's `forward` is x · weightᵀ + bias
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        if self.is_packed_linear and arguments:
-            (x,), weight, module = arguments, InPlaceWeight(self, "weight"), cast(Any, self)
-            if module.weight_quantizer.takes(x):
-                y = module.weight_quantizer.linear(x.reshape(-1, x.shape[-1]), weight.input_quantizer, module.bias)
-                return y.reshape(*x.shape[:-1], -1)
+        if self.is_plain_linear and arguments and (y := packed_linear(self, *arguments)) is not None:
+            return y
         if self.held:
             return self._float_forward(list(arguments), options)
         self.held = self.quantized_weights()
@@ -183,6 +183,7 @@ def quantize_in_place(
 @functools.cache  # so that copies share a class, and torch.compile its code
 def quantized_class(float_class: Any, layout: Layout) -> Any:
     members = {"float_class": float_class, "layout": layout, **{name: _property(name) for name in layout.weights}}
+    members["is_plain_linear"] = (float_class.forward.__module__, float_class.forward.__qualname__) in PLAIN_LINEARS
     return type(f"Quantized{float_class.__name__}", (QuantizedInPlace, float_class), members)
 
 

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from qnets.ops import packed
 from qnets.ops.exact_sums import exact_sums, gains
 from qnets.quantizers import AbsMax, ScalingQuantizer
-from qnets.quantizers.absmax import quantized_input
 from qnets.quantizers.base import along
+from qnets.torch_internals import buffer_table, member_tables
 
 
 class PackedWeight(ScalingQuantizer):
@@ -17,7 +17,7 @@ class PackedWeight(ScalingQuantizer):
         values: (out, ...), all from `levels`.
         scale: (out,), if there is one.
         levels: Ascending.
-        exact: Whether `linear` gives `exact_sums` of floats, as a `QuantLayer` does. They take longer.
+        exact: Whether `packed_linear` gives `exact_sums` of floats, as a `QuantLayer` does. They take longer.
     """
 
     codes: Tensor
@@ -45,25 +45,35 @@ class PackedWeight(ScalingQuantizer):
         values, scale = self.factor(x)
         return values if scale is None else values * along(scale, values, 0)
 
-    def takes(self, x: Tensor) -> bool:
-        """Whether `linear` has a kernel for this input."""
-        return len(self.shape) == 2 and packed.takes_rows(x, self.codes, self.coding)
-
-    def linear(self, x: Tensor, quantizer: nn.Module, bias: Tensor | None) -> Tensor:
-        """quantizer(x) · weightsᵀ + bias on rows (N, in), without unpacking."""
-        absmax = quantizer.steps if type(quantizer) is AbsMax else 0
-        x = x if absmax else quantized_input(quantizer, x)
-        device = "cpu" if x.is_cpu else "cuda"
-        if torch.is_autocast_enabled(device):
-            x = x.to(torch.get_autocast_dtype(device))
-        if absmax or self.gains is None or x.dtype != torch.float32:
-            return packed.multiply(x, self.codes, self.coding, absmax, self.scale, bias)
-        y = exact_sums(lambda x: packed.multiply(x, self.codes, self.coding), x, self.gains)
-        y = y if self.scale is None else y * self.scale
-        return y if bias is None else y + bias
-
     def extra_repr(self) -> str:
         return f"{self.shape}, bits={self.coding.bits}"
+
+
+def packed_linear(layer: nn.Module, x: Tensor) -> Tensor | None:
+    """input_quantizer(x) · weightsᵀ + bias on (..., in), if the layer is packed and a kernel takes this input.
+
+    It reads the modules' tables, since for one row their attributes would cost as much as the kernel.
+    """
+    children, parameters, _ = member_tables(layer)
+    if not isinstance(bits := children["weight_quantizer"], PackedWeight):
+        return None
+    held, quantizer = buffer_table(bits), children.get("input_quantizer")
+    codes, scale = held["codes"], held["scale"]
+    bias = parameters["bias"] if "bias" in parameters else getattr(layer, "bias", None)
+    if not packed.takes_rows(x, codes, bits.coding, bias):
+        return None
+    absmax = quantizer.steps if type(quantizer) is AbsMax else 0
+    if quantizer is not None and not absmax:
+        x = quantizer(x.reshape(-1, x.shape[-1])).reshape(x.shape)
+        if x.requires_grad and torch.is_grad_enabled():  # for a quantizer that was set to learn again
+            return None
+    if torch.is_autocast_enabled(device := "cpu" if x.is_cpu else "cuda"):
+        x = x.to(torch.get_autocast_dtype(device))
+    if absmax or held["gains"] is None or x.dtype != torch.float32:
+        return packed.multiply(x, codes, bits.coding, absmax, scale, bias)
+    y = exact_sums(lambda rows: packed.multiply(rows, codes, bits.coding), x.reshape(-1, x.shape[-1]), held["gains"])
+    y = y if scale is None else y * scale
+    return (y if bias is None else y + bias).reshape(*x.shape[:-1], -1)
 
 
 def _codes(values: Tensor, levels: tuple[float, ...]) -> Tensor:

@@ -45,12 +45,6 @@ def layout_of(layer: Any) -> Layout | None:
     return None
 
 
-def is_plain_linear(kind: Any) -> bool:
-    """Whether this class's `forward` is that of torch's linear layer, or of the transposed one in transformers."""
-    name = kind.forward.__module__, kind.forward.__qualname__
-    return kind.forward is nn.Linear.forward or name == ("transformers.pytorch_utils", "Conv1D.forward")
-
-
 def tensors_behind(module: nn.Module, weight: str) -> list[Tensor]:
     """All that makes up a module's weight of this name, with any mask, norm or parametrization's own tensors."""
     names = {weight + ending for ending in ENDINGS}

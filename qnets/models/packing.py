@@ -19,7 +19,7 @@ from qnets.layers.in_place import InPlaceWeight, QuantizedInPlace, quantized_cla
 from qnets.layers.inspection import check_module, copied, evaluating
 from qnets.layers.packed import PackedWeight
 from qnets.levels import is_whole
-from qnets.models.kinds import ENDINGS, is_plain_linear
+from qnets.models.kinds import ENDINGS
 from qnets.ops.choice import has_stock
 from qnets.quantizers import AbsMax, Quantizer
 
@@ -79,8 +79,6 @@ def hold_bits(module: Any, name: str, bits: PackedWeight, like: Tensor) -> None:
     module.weight_lims = None
     if isinstance(module, QuantLayer):
         module.weight_sparsifier = None
-    else:
-        module.is_packed_linear = is_plain_linear(module.float_class)
 
 
 def _pack_layer(layer: QuantLayer | InPlaceWeight, has_steps: bool) -> None:

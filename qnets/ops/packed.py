@@ -51,12 +51,14 @@ def _shifts(like: Tensor, bits: int) -> Tensor:
     return torch.arange(0, 8, bits, dtype=torch.uint8, device=like.device)[:, None]
 
 
-def takes_rows(x: Tensor, packed: Tensor, coding: Coding) -> bool:
+def takes_rows(x: Tensor, packed: Tensor, coding: Coding, bias: Tensor | None) -> bool:
     """Whether a kernel can multiply x (..., in). They give no gradient."""
     is_ordinary = type(x) is Tensor and x.layout is torch.strided and not x.is_nested and backend_for()
     if not (is_ordinary and coding.step and coding.bits <= 4 and x.dtype in KERNEL_TYPES):
         return False
-    if (x.requires_grad and torch.is_grad_enabled()) or not (x.ndim and x.shape[-1] == coding.inputs and x.numel()):
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return False
+    if not (x.ndim and x.shape[-1] == coding.inputs and x.numel()):
         return False
     return packed.is_cpu if x.is_cpu else x.is_cuda and x.device == packed.device and _has_cuda_kernels(x.device)
 
@@ -78,15 +80,16 @@ def _on_cpu(
     x: Tensor, packed: Tensor, coding: Coding, absmax: int, scale: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     kernel, launch = _cpu_kernel()
-    rows = _floats(x).reshape(-1, coding.inputs)
+    floats = _floats(x)
+    rows = floats.reshape(-1, coding.inputs)
     weights = packed.numpy(), coding.outputs, coding.bits, coding.low, coding.step
     sums = kernel(rows, *weights, launch, absmax=absmax, scale=_floats(scale), bias=_floats(bias))
-    y = torch.from_numpy(sums.reshape(*x.shape[:-1], coding.outputs))
+    y = torch.from_numpy(sums.reshape(*floats.shape[:-1], coding.outputs))
     return y if x.dtype == torch.float32 else y.to(x.dtype)
 
 
 def _floats(tensor: Tensor | None) -> Any:
-    return None if tensor is None else tensor.float().contiguous().numpy(force=True)
+    return None if tensor is None else tensor.float().numpy()
 
 
 @functools.cache
