@@ -142,6 +142,7 @@ def test_the_other_instruction_sets_are_exact(name):
         "portable": {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""} if on_x86 else {},
     }.get(name, {})
     files = [TESTS / "freezing" / "test_exactness.py", TESTS / "freezing" / "test_freeze.py"]
+    files += [TESTS / "backends" / "test_packed_products.py", TESTS / "engine" / "test_packed_weights.py"]
     command = [
         sys.executable,
         "-m",
@@ -151,6 +152,6 @@ def test_the_other_instruction_sets_are_exact(name):
         "no:cacheprovider",
         *files,
         "-k",
-        "hidden_bits or words or rounding",
+        "hidden_bits or words or rounding or packed_sums",
     ]
     subprocess.run(command, env=os.environ | settings | {"QNETS_KERNELS": name, "QNETS_TEST_SEEDS": "25"}, check=True)

@@ -12,7 +12,7 @@ from qnets.levels import is_whole
 
 MOST_PASSES = 16  # input planes × weight planes, past which floats are quicker
 MOST_BITS = 2**22  # in all passes over a patch: a tile's partial sums reach four times this, and must stay exact
-PASSES_OF_INT8 = 5  # on bits, that take as long as one on int8
+PASSES_OF_INT8 = 8  # on bits, that take as long as one on int8
 MANY_WEIGHTS = 2**16  # a dense layer of this many floats waits on memory
 # Time by bits of a weight, where floats take 1. AMD's cores permute and add beside their multipliers.
 LOOKUP_TIME = {1: 0.55, 2: 0.8} if TARGET.name == "avx512" and CPU.startswith("znver") else {}

@@ -150,6 +150,12 @@ class Value:
     def store(self, value: "Value") -> None:
         self.emit("store", value, self.pointer(value.kind), align=1)
 
+    def prefetch(self) -> None:
+        """Asks for this address, which need not be valid, to be read into the nearest cache."""
+        kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
+        self.builder.call(function, [self.pointer(I8).raw, I32(0), I32(3), I32(1)])
+
     def view(self, element: Any) -> "Value":
         """The same bits as lanes of another integer type."""
         return self.emit(

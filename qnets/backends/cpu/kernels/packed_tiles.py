@@ -18,6 +18,7 @@ PACKED_BLOCK = SUMS_STRIDE // 4  # channels in one call of a `block_sums`
 COUNT = WIDTH // 4  # lanes in a register
 WORDS, REALS = vector_of(I32, COUNT), vector_of(F32, COUNT)
 INDEX_BITS = COUNT.bit_length() - 1 if LOOKUP else 0  # that pick a lane of a register
+AHEAD = 28  # steps
 ADDS_QUADS = "dpbusd" in DOT or "sdot" in DOT  # into 32 bits; otherwise pairs of products add up in 16
 
 
@@ -39,6 +40,15 @@ def _dot(total: Value, codes: Value, x: Value) -> Value:
     return total + (codes.view(I16) & 255) * even + (codes.view(I16) >> 8) * odd
 
 
+def _fetch_ahead(rows: list[Value], columns: list[Value], step: Value, steps: Value) -> None:
+    """A lone row waits on memory, so it asks early for its weights, and at their end for those of the next tile."""
+    blocks = columns[:: 64 // WIDTH] if len(rows) == 1 else []
+    later = step + steps.call("llvm.smin.{}", steps.constant(steps.kind, AHEAD))
+    later = later.emit("select", later.emit("icmp_signed", "<", later, steps), later, later + steps * (len(blocks) - 1))
+    for block in blocks:
+        (block + later * 64).prefetch()
+
+
 def _byte_sums(bits: int, rows: list[Value], columns: list[Value], steps: Value) -> dict[Any, Value]:
     """Σ code·x in int32, by (row, column).
 
@@ -53,6 +63,7 @@ def _byte_sums(bits: int, rows: list[Value], columns: list[Value], steps: Value)
         parts = zeros(steps, kind, apart, len(rows), len(columns))
         for index in repeat(run_length(steps, start, run)):
             step = start + index
+            _fetch_ahead(rows, columns, step, steps)
             for field, (row, column) in product(range(fields), totals):
                 odd = field % apart
                 codes = (columns[column] + step * 64).load(WORDS) >> bits * (field - odd)
@@ -82,6 +93,7 @@ def _float_sums(
     by_index = [weight_of(steps.constant(WORDS, list(range(COUNT))) >> bits * k) for k in range(together)]
     totals = zeros(steps, REALS, len(rows), len(columns))
     for step in repeat(steps):
+        _fetch_ahead(rows, columns, step, steps)
         for byte, field, (row, column) in product(range(4), range(0, fields, together), totals):
             codes = (columns[column] + step * 64).load(WORDS) >> 8 * byte + bits * field
             at, total = rows[row] + (step * fields + field) * 16 + 4 * byte, totals[row, column]

@@ -20,7 +20,7 @@ class Target:
 
 
 TARGETS = {
-    "avx512": Target("avx512", 64, "pairs", (4, 4), (8, 2), (8, 2), (4, 4)),
+    "avx512": Target("avx512", 64, "pairs", (4, 4), (8, 2), (8, 2), (6, 4)),
     "avx2": Target("avx2", 32, "table", (4, 2), (6, 1), (4, 2), (4, 2)),
     "neon": Target("neon", 16, "bytes", (4, 4), (4, 1), (4, 4), (4, 4)),
     "portable": Target("portable", 16, "bytes", (2, 4), (2, 1), (4, 2), (4, 2)),
