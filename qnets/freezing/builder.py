@@ -1,7 +1,9 @@
 """Building a graph node by node, and checking each node against what the real model computed."""
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from qnets.freezing.checking import check_agreement
 from qnets.freezing.signals import Signal
 from qnets.freezing.stages import TIES, FreezeError, Stage, affine, chained
 from qnets.freezing.thresholds import falling_channels, fold
-from qnets.graph import Node, Pool, Reshape, Value, Window, reference
+from qnets.graph import Node, Pool, Remap, Reshape, Value, Window, reference
 from qnets.graph.network import input_value
 from qnets.quantizers.base import along
 
@@ -20,6 +22,21 @@ class Builder:
         self.values: list[Value] = [input_value(tuple(example.shape[1:]), pixels)]
         self.examples: list[Tensor] = [example]
         self.made: dict[Any, int] = {}  # values by what they were made from, so that none is made twice
+        self.fits_other_sizes = True  # unless an operation would act otherwise at some far larger size
+
+    def maker(self, number: int) -> Node | None:
+        return self.nodes[number - 1] if number else None
+
+    def is_input(self, number: int) -> bool:
+        """Whether this value holds only the input's own elements, wherever they have been moved."""
+        node = self.maker(number)
+        only_moves = isinstance(node, Reshape) or (isinstance(node, Remap) and not node.is_filled)
+        return node is None or (only_moves and self.is_input(node.inputs[0]))
+
+    def must_wait(self, signal: Signal) -> bool:
+        """Floats would lose the ties' stage, which only thresholds can keep, and hide that the input is pixels."""
+        is_lossy = self.is_input(signal.value) or any(stage.kind == TIES for stage in signal.stages)
+        return is_lossy and not any(stage.levels for stage in signal.stages)
 
     def add(self, node: Node, expected: Tensor | None = None) -> int:
         """Appends a node and returns its value's number. It must give `expected` from its inputs' examples."""
@@ -45,7 +62,7 @@ class Builder:
         return Signal(signal.value, stage.apply(signal.example.clone()), (*signal.stages, stage))
 
     def settled(self, signal: Signal, name: str = "") -> Signal:
-        return Signal(self.number(signal, name), signal.example, memory=signal.memory)
+        return replace(signal, value=self.number(signal, name), stages=())
 
     def number(self, signal: Signal, name: str = "") -> int:
         """Turns all that is waiting into nodes, and returns the value that is this signal."""
@@ -57,13 +74,35 @@ class Builder:
             while stages:
                 count = next((index for index, stage in enumerate(stages, 1) if stage.levels), len(stages))
                 number, stages = self._add_stages(number, stages[:count]), stages[count:]
-            if self.values[number].shape != signal.shape:
-                number = self.add(Reshape(name=name, inputs=(number,), shape=signal.shape))
+            number = self._reshape(name, number, signal.shape)
             if signal.stages:
                 check_agreement(signal.stages[-1].name, self.examples[number], signal.example, strays=0.01)
             self.examples[number] = signal.example.contiguous()
             self.made[key] = number
         return self.made[key]
+
+    def _reshape(self, name: str, number: int, shape: tuple[int, ...]) -> int:
+        if self.values[number].shape == shape:
+            return number
+        if isinstance(node := self.maker(number), Remap) and len(shape) > 1:  # a flat one would list every element
+            if both := Remap.of(node.table.reshape(shape), name=node.name, inputs=node.inputs, fill=node.fill):
+                return self.add(both)
+        return self.add(Reshape(name=name, inputs=(number,), shape=shape))
+
+    def remap(self, name: str, number: int, table: np.ndarray, fill: float) -> int:
+        """The value that holds these flat elements of another, with `fill` for −1. Two maps in a row become one."""
+        while isinstance(node := self.maker(number), Reshape):
+            number = node.inputs[0]
+        ways = [(number, table, fill)]
+        if isinstance(node, Remap) and (table.min() >= 0 or not node.is_filled or node.fill == fill):
+            ways.insert(0, (node.inputs[0], np.append(node.table, -1)[table], node.fill if node.is_filled else fill))
+        for source, reads, filler in ways:
+            if np.array_equal(reads.ravel(), np.arange(self.values[source].size)):
+                return self._reshape(name, source, table.shape)
+            if made := Remap.of(reads, name=name, inputs=(source,), fill=filler):
+                return self.add(made)
+        flat = Remap(name=name, inputs=(number,), shape=(table.size,), offsets=table.astype(np.int32).ravel(), fill=fill)
+        return self._reshape(name, self.add(flat), table.shape)
 
     def _add_stages(self, number: int, stages: tuple[Stage, ...]) -> int:
         """A closing quantizer takes the monotone stages before it into its thresholds. The rest stay float."""

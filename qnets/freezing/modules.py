@@ -6,18 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from qnets.freezing import moves  # noqa: F401 (it adds to LOWERINGS)
 from qnets.freezing.builder import Builder
 from qnets.freezing.checking import check_agreement
-from qnets.freezing.mutation import Trial, current
+from qnets.freezing.moving import moved, on_axis
+from qnets.freezing.mutation import Trial, current, map_signals, paired
 from qnets.freezing.operations import shifted
 from qnets.freezing.products import product
 from qnets.freezing.signals import Signal
 from qnets.freezing.stages import FreezeError, Stage, affine, chained, division
 from qnets.freezing.thresholds import fold
-from qnets.freezing.tracing import Interpreter, child_name
-from qnets.freezing.windows import weight_fields
-from qnets.graph import Conv, Dense, Product, Threshold, Value
-from qnets.layers import FeatureQuantizer, Normalize, QuantConv, QuantDense, ShiftedPReLU
+from qnets.freezing.tracing import FOR_PACK, Interpreter, child_name
+from qnets.freezing.windows import dense, weight_fields
+from qnets.graph import Conv, Threshold, Value
+from qnets.layers import FeatureQuantizer, Normalize, QuantConv, QuantConvTranspose, QuantDense, ShiftedPReLU
 from qnets.ops.choice import has_stock
 from qnets.quantizers import AbsMax, Identity, LearnedSign, Quantizer
 from qnets.quantizers.base import along
@@ -32,23 +34,29 @@ class Lowering:
 
     def module(self, module: nn.Module, name: str, *arguments: Any, **options: Any) -> Any:
         """Lowers one call of a module, whose tensors that depend on the input are `Signal`s."""
-        trial = Trial(name, module, arguments, options)
+        trial = Trial(self.builder, name, module, arguments, options)
         if trial.is_constant:
             return trial.result
         result = self._lower(module, name, trial.arguments, trial.options)
-        if isinstance(result, Signal):
-            result = current(result)
-            check_agreement(name, result.example, trial.result, strays=0.01)
+        result = map_signals(lambda y: current(self.builder, y), result)
+        for y, real in paired(result, trial.result):
+            check_agreement(name, y.example, real, strays=0.01)
         return trial.finish(result)
 
     def _lower(self, module: Any, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         x = arguments[0] if arguments else None
         if not isinstance(x, Signal):
-            return Interpreter(self.builder, self.module, module, name).run_on(arguments, options)
+            return Interpreter(self.builder, self.module, module, name, (arguments, options)).lowered()
         if _runs_as(module, Identity, nn.Identity):
             return x
-        if _runs_as(module, QuantDense, QuantConv):
+        if isinstance(module, nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase):
+            raise FreezeError(name, FOR_PACK)
+        if _runs_as(module, QuantDense):
+            return on_axis(self.builder, name, x, -1, lambda x: self._layer(module, name, x))
+        if _runs_as(module, QuantConv):
             return self._layer(module, name, x)
+        if _runs_as(module, QuantConvTranspose):
+            return self._layer(module.sized(x.shape[1:], *arguments[1:], **options), name, x)
         if isinstance(module, Quantizer):
             if any(isinstance(part, AbsMax) for part in module.modules()):
                 raise FreezeError(name, "AbsMax finds a scale for each row as it runs; use qnets.pack(model)")
@@ -65,21 +73,18 @@ class Lowering:
             return shifted(self.builder, name, x, module.after)
         if _runs_as(module, FeatureQuantizer):
             return self._features(module, name, x)
-        return Interpreter(self.builder, self.module, module, name).run_on(arguments, options)
+        return Interpreter(self.builder, self.module, module, name, (arguments, options)).lowered()
 
     def _layer(self, layer: QuantDense | QuantConv, name: str, x: Signal) -> Signal:
         x = self.module(layer.input_quantizer, child_name(name, "input_quantizer"), x)
         weight, scale = layer.factored_weight()
         fields = weight_fields(name, weight, layer.weight_levels)
-        node: Product
         if isinstance(layer, QuantConv):
             window = layer.window(x.shape[1:])
             node = Conv(name=name, window=window, groups=int(layer.groups), pad_value=float(layer.pad_value), **fields)
-        elif len(x.shape) == 1:
-            node = Dense(name=name, **fields)
+            y = product(self.builder, moved(self.builder, name, x, layer.spread), node, layer.product(x.example, weight))
         else:
-            raise FreezeError(name, f"a dense layer freezes only on flat rows, not on the shape {x.shape}")
-        y = product(self.builder, x, node, layer.product(x.example, weight))
+            y = dense(self.builder, name, x, fields, lambda rows: layer.product(rows, weight))
         if scale is not None:
             y = self.builder.then(y, affine(name, lambda sums: sums * along(scale, sums, 1), scale, 0.0))
         y = shifted(self.builder, name, y, layer.bias)
@@ -94,16 +99,18 @@ class Lowering:
         self.takes_missing |= x.value == 0
         each, ahead = module.out_features // module.features, chained(x.stages)
 
+        single = FeatureQuantizer(module.out_features, 1).requires_grad_(False)  # one threshold for each of as many features
+        single.positions.data = nn.functional.pad(module.positions, (0, each - module.k)).reshape(-1, 1)
+        single.spread, single.sign = module.spread.repeat_interleave(each), module.sign
+
         def apply(repeated: Tensor) -> Tensor:
-            """Output c for input c: probe j of each feature makes a row, and its own output is on the diagonal."""
-            rows = repeated.unflatten(1, (-1, each)).transpose(1, 2)
-            outputs = module(ahead(rows.flatten(0, 1))).view(len(rows), each, -1, each)
-            return outputs.diagonal(dim1=1, dim2=3).flatten(1)
+            """Output c for input c, where each feature is there once for each of its outputs."""
+            rows = repeated.unflatten(1, (-1, each)).mT
+            return single(ahead(rows.flatten(0, 1)).view(rows.shape).mT.flatten(1))
 
         example = self.builder.examples[x.value].repeat_interleave(each, 1)
-        found = fold(
-            (Stage(name, apply, levels=module.levels),), x.value, Value((module.out_features,)), example, probes=1
-        )
+        stage = Stage(name, apply, levels=module.levels, by_channel=True)
+        found = fold((stage,), x.value, Value((module.out_features,)), example)
         thresholds, falling = found.thresholds.copy(), found.falling.copy()
         if module.missing_indicator:  # x ≥ −∞ fails only for NaN
             thresholds[:, module.k :: each], falling[module.k :: each] = -np.inf, True

@@ -1,8 +1,8 @@
 """How each torch function and tensor method is lowered. torch's own modules arrive here as the functions they call."""
 
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from qnets.freezing.builder import Builder
+from qnets.freezing.checking import check_agreement
+from qnets.freezing.moving import as_signal, joined, moved, on_axis
 from qnets.freezing.signals import Signal
 from qnets.freezing.stages import LARGEST, FreezeError, Function, Stage, affine, division
-from qnets.graph import Activation, Join, Pool, Window
+from qnets.graph import Activation, Pool, Window
 from qnets.quantizers.base import along
 
-ARITHMETIC = "add sub mul div truediv"
-LOWERINGS: dict[str, Callable[..., Signal]] = {}
+JOINS = {"add": "add", "sub": "add", "mul": "multiply", "div": "divide", "truediv": "divide"}
+LOWERINGS: dict[str, Callable[..., Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,13 @@ class Call:
         if not condition:
             raise FreezeError(self.name, reason)
 
+    def checked(self, y: Signal) -> Signal:
+        """`y` as this call's result, once it agrees with the real one."""
+        check_agreement(self.name, y.example, self.result)
+        if not y.stages:
+            self.builder.examples[y.value] = self.result.reshape(self.builder.examples[y.value].shape)
+        return replace(y, example=self.result)
+
     def stage(self, x: Signal, kind: str = "", *parameters: Tensor | float, monotone: bool = True) -> Signal:
         return self.builder.then(x, Stage(self.name, self.apply, kind, parameters, monotone=monotone))
 
@@ -45,17 +54,17 @@ class Call:
         )
 
 
-def lowers(names: str) -> Callable[[Callable[..., Signal]], Callable[..., Signal]]:
+def lowers(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Registers a lowering by function name. It takes the `Call`, then the arguments as torch names them."""
 
-    def register(lowering: Callable[..., Signal]) -> Callable[..., Signal]:
+    def register(lowering: Callable[..., Any]) -> Callable[..., Any]:
         LOWERINGS.update(dict.fromkeys(names.split(), lowering))
         return lowering
 
     return register
 
 
-@lowers("dropout dropout1d dropout2d dropout3d alpha_dropout contiguous clone detach float to")
+@lowers("dropout dropout1d dropout2d dropout3d alpha_dropout contiguous clone detach float to stochastic_depth")
 def _nothing(call: Call, x: Signal, *_: Any, **options: Any) -> Signal:
     same = call.result.dtype == x.example.dtype and call.result.allclose(x.example, 0, 0, equal_nan=True)
     call.require(same and not options.get("training"), f"{call.function} changes its input even in evaluation mode")
@@ -67,10 +76,17 @@ def _zeros(call: Call, x: Signal) -> Signal:
     return call.builder.then(x, affine(call.name, torch.zeros_like, 0.0, 0.0))
 
 
+@lowers("fill ones_like full_like new_zeros new_ones new_full")
+def _constant(call: Call, x: Signal, *arguments: Any) -> Signal:
+    call.require(not any(isinstance(argument, Signal) for argument in arguments), "it must fill with a constant")
+    call.require(call.result.ndim > 1 and len(call.result) == len(x.example), "it must keep the batch axis")
+    return as_signal(call.builder, call.name, call.result, call.result.ndim)
+
+
 @lowers("copy")
 def _copy(call: Call, x: Signal, source: Any) -> Signal:
-    call.require(isinstance(source, Signal) and source.shape == x.shape, "it must copy a computed tensor of its shape")
-    return source
+    source = as_signal(call.builder, call.name, source, x.example.ndim)
+    return source if source.shape == x.shape else moved(call.builder, call.name, source, lambda y: y.expand_as(x.example))
 
 
 @lowers("flatten view reshape squeeze unsqueeze unflatten")
@@ -99,23 +115,27 @@ def _prelu(call: Call, x: Signal, weight: Tensor) -> Signal:
     return call.stage(x, "prelu", weight, monotone=bool((weight >= 0).all()))
 
 
-@lowers("tanh sigmoid silu gelu")
+@lowers("tanh sigmoid hardsigmoid silu gelu hardswish")
 def _smooth(call: Call, x: Signal, inplace: bool = False, approximate: str = "none") -> Signal:
     call.require(approximate == "none", "only the exact GELU is supported")
-    return call.stage(x, call.function, monotone=call.function in ("tanh", "sigmoid"))
+    return call.stage(x, call.function, monotone=call.function in ("tanh", "sigmoid", "hardsigmoid"))
 
 
-@lowers("elu selu celu softplus softsign hardsigmoid")
+@lowers("elu selu celu softplus softsign")
 def _monotone(call: Call, x: Signal, *_: Any, **__: Any) -> Signal:
     return call.stage(x)
 
 
 @lowers("softmax log_softmax")
 def _softmax(call: Call, x: Signal, dim: int | None = None, *_: Any, **__: Any) -> Signal:
-    call.require(dim is None or dim % call.result.ndim == 1, "a softmax must be over the channels")
-    none = np.zeros((0, x.shape[0]), np.float32)
-    node = Activation(name=call.name, inputs=(call.builder.number(x),), kind=call.function, parameters=none)
-    return call.builder.emit(node, call.result)
+    def over_channels(x: Signal) -> Signal:
+        none = np.zeros((0, x.shape[0]), np.float32)
+        node = Activation(name=call.name, inputs=(call.builder.number(x),), kind=call.function, parameters=none)
+        return call.builder.emit(node, getattr(torch, call.function)(x.example, 1))
+
+    axis = 1 if dim is None else dim % call.result.ndim
+    call.require(axis, "a softmax must not be over the batch")
+    return call.checked(over_channels(x) if axis == 1 else on_axis(call.builder, call.name, x, axis, over_channels))
 
 
 @lowers("neg")
@@ -123,29 +143,22 @@ def _negate(call: Call, x: Signal) -> Signal:
     return call.stage(x, "affine", -1.0, 0.0)
 
 
-@lowers(ARITHMETIC)
+@lowers(" ".join(JOINS))
 def _arithmetic(call: Call, first: Any, second: Any, *, alpha: float = 1) -> Signal:
     if alpha != 1 and isinstance(second, Signal):
         second = call.builder.then(second, affine(call.name, lambda y: y * alpha, alpha, 0.0))
     elif alpha != 1:
         second = second * alpha
-    if isinstance(first, Signal) and isinstance(second, Signal):
-        call.require(call.function in ("add", "sub"), f"{call.function} of two computed tensors is not supported")
+    x, constant = (first, second) if isinstance(first, Signal) else (second, first)
+    divides = JOINS[call.function] == "divide"
+    if not _is_by_channel(constant, x) or (divides and x is second):
+        first, second = (as_signal(call.builder, call.name, part, call.result.ndim) for part in (first, second))
         if call.function == "sub":
             second = call.builder.then(second, affine(call.name, operator.neg, -1.0, 0.0))
-        inputs = call.builder.number(first), call.builder.number(second)
-        return call.builder.emit(Join(name=call.name, inputs=inputs, kind="add"), call.result)
+        return call.checked(joined(call.builder, call.name, JOINS[call.function], first, second))
 
-    x, constant = (first, second) if isinstance(first, Signal) else (second, first)
-    constant = torch.as_tensor(constant).float()
-    shape = [1] * (call.result.ndim - constant.ndim) + list(constant.shape)
-    by_channel = call.result.shape == x.example.shape and shape[0] == 1 and constant.numel() == shape[1]
-    call.require(
-        by_channel, f"its constant of shape {tuple(constant.shape)} must be one number, or one for each channel"
-    )
-    numbers = constant.flatten().clone()  # the model may yet change its own in place
-    if call.function in ("div", "truediv"):
-        call.require(x is first, "dividing by a computed tensor is not supported")
+    numbers = torch.as_tensor(constant).float().flatten().clone()  # the model may yet change its own in place
+    if divides:
         return call.builder.then(x, division(call.name, numbers))
     forms: dict[str, tuple[Tensor | float, Tensor | float]] = {
         "add": (1.0, numbers),
@@ -161,13 +174,13 @@ def _arithmetic(call: Call, first: Any, second: Any, *, alpha: float = 1) -> Sig
     return call.builder.then(x, affine(call.name, apply, scale, shift))
 
 
-@lowers("cat concat concatenate")
-def _concatenate(call: Call, tensors: Sequence[Any], dim: int = 0) -> Signal:
-    computed = all(isinstance(part, Signal) for part in tensors)
-    call.require(computed and dim % call.result.ndim == 1, "only computed tensors can be joined, along the channels")
-    return call.builder.emit(
-        Join(name=call.name, inputs=tuple(map(call.builder.number, tensors)), kind="concat"), call.result
-    )
+def _is_by_channel(constant: Any, x: Signal) -> bool:
+    """Whether it is one number, or one for each of x's channels."""
+    if isinstance(constant, Signal):
+        return False
+    shape = torch.as_tensor(constant).shape
+    first, channels, *others = *[1] * (x.example.ndim - len(shape)), *shape
+    return len(shape) <= x.example.ndim and channels in (1, x.shape[0]) and {first, *others} == {1}
 
 
 def shifted(builder: Builder, name: str, x: Signal, bias: Tensor | None) -> Signal:

@@ -15,7 +15,7 @@ from qnets.freezing.checking import check_agreement
 from qnets.freezing.signals import Signal
 from qnets.freezing.stages import TIES, Stage, affine, chained, division
 from qnets.freezing.thresholds import evaluate
-from qnets.graph import Conv, Join, Pool, Product, Reshape, Threshold
+from qnets.graph import Conv, Join, Pool, Product, Remap, Reshape, Threshold
 from qnets.levels import is_whole, unit_of
 from qnets.ops.exact_sums import ROUNDING, denominators, gains, noise_of
 from qnets.quantizers.base import along
@@ -76,7 +76,12 @@ def _with_levels(builder: Builder, number: int, levels: tuple[float, ...]) -> in
     if builder.values[number].levels == levels:
         return number
     if (number, levels) not in builder.made:
+        new = dict(zip(builder.values[number].levels, levels, strict=True))
         match node := builder.nodes[number - 1]:
+            case Remap():  # whose fill may be a level that its input lacks
+                fill = node.fill
+                source = _with_levels(builder, node.inputs[0], tuple(map(new.__getitem__, builder.values[node.inputs[0]].levels)))
+                node = replace(node, inputs=(source,), fill=new[min(new, key=lambda level: abs(level - fill))])
             case Threshold():
                 node = replace(node, levels=levels)
             case Pool() | Reshape() | Join():
@@ -92,7 +97,8 @@ def _with_levels(builder: Builder, number: int, levels: tuple[float, ...]) -> in
 
 def _pixel_codes(builder: Builder, signal: Signal, name: str, pad: float | None) -> Codes | None:
     """For 8-bit pixels that were only scaled and shifted: Σ w·(a·pixel + b) = a·Σ w·pixel + b·Σ w."""
-    if signal.value or builder.values[0].bound is None or not all(stage.is_linear for stage in signal.stages):
+    is_pixels = builder.is_input(signal.value) and builder.values[0].bound is not None
+    if not is_pixels or not all(stage.is_linear for stage in signal.stages):
         return None
     table = _scaled_pixels(builder, signal, 1).double()
     if denominator := _denominator(table.float(), pad):
@@ -104,20 +110,21 @@ def _pixel_codes(builder: Builder, signal: Signal, name: str, pad: float | None)
         offset = float(offsets[0])
         pad_code = 0 if pad is None else (pad - offset) / step
         if abs(pad_code - round(pad_code)) < 1e-4:
-            pixels = builder.number(Signal(0, builder.examples[0].reshape(signal.example.shape)))
+            pixels = builder.number(Signal(signal.value, builder.examples[signal.value].reshape(signal.example.shape)))
             return Codes(pixels, float(round(pad_code)), step, offset, denominator or 1, is_exact=denominator > 0)
     if not denominator:
         return None
     # The channels differ, or the padding lies between two pixel values, so each pixel's code is computed first.
     stage = _linear(name, steps, offsets)
-    coded = Signal(0, stage.apply(builder.examples[0]).reshape(signal.example.shape), (stage,))
+    coded = Signal(signal.value, stage.apply(builder.examples[signal.value]).reshape(signal.example.shape), (stage,))
     return Codes(builder.number(coded), pad or 0.0, 1, denominator=denominator)
 
 
 def _scaled_pixels(builder: Builder, signal: Signal, divisor: float) -> Tensor:
-    """(256, channels): what a signal's stages make of an input of each pixel value over `divisor`."""
-    ramp = torch.arange(256.0)[:, None].repeat(1, builder.values[0].channels) / divisor
-    return evaluate(chained(signal.stages), ramp, builder.values[0])
+    """(256, channels or 1): what a signal's stages make of an input of each pixel value over `divisor`."""
+    x = builder.values[signal.value]
+    channels = 1 if all(stage.is_uniform for stage in signal.stages) else x.channels
+    return evaluate(chained(signal.stages), torch.arange(256.0)[:, None].repeat(1, channels) / divisor, x)
 
 
 def _denominator(numbers: Tensor, pad: float | None = None) -> int:
@@ -128,7 +135,7 @@ def _denominator(numbers: Tensor, pad: float | None = None) -> int:
 
 def _likely_denominators(builder: Builder, signal: Signal, pad: float | None) -> dict[int, float]:
     """Those of the example's rows, and that of pixels / 255, which any input may be; each with its rows' size."""
-    rows = [*signal.example, *([] if signal.value else [_scaled_pixels(builder, signal, 255)])]
+    rows = [*signal.example, *([_scaled_pixels(builder, signal, 255)] if builder.is_input(signal.value) else [])]
     sizes = sorted((float(row.abs().max()), found) for row in rows if (found := _denominator(row, pad)))
     return {denominator: size for size, denominator in sizes}
 

@@ -4,6 +4,7 @@ The real modules are asked, so negative and zero scales, ties and users' own qua
 """
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from qnets.graph import Rounding, Threshold, Value, reference
 
 FLOAT_LIMIT = 2.0**60  # far enough out for any real value, and short of overflow in a batchnorm
 MOST_THRESHOLDS = 16  # in a channel, past which a rounding is smaller and quicker
+PROBES = 2**17
 
 
 def evaluate(function: Function, rows: Tensor, x: Value) -> Tensor:
@@ -27,11 +29,14 @@ def falling_channels(function: Function, x: Value) -> Tensor:
     return high < low
 
 
-def fold(stages: tuple[Stage, ...], source: int, x: Value, example: Tensor, probes: int = 2**17) -> Threshold:
+def fold(stages: tuple[Stage, ...], source: int, x: Value, example: Tensor) -> Threshold:
     """The node for monotone stages that end in a quantizer. `example` is a real input of theirs.
 
-    The node is then tested on about `probes` numbers from all over the range.
+    The node is then tested on about `PROBES` numbers from all over the range.
     """
+    if x.channels > PROBES and len(stages[-1].levels) <= MOST_THRESHOLDS and all(stage.is_uniform for stage in stages):
+        one = fold(stages, source, replace(x, shape=(1, *x.shape[1:])), example)
+        return replace(one, thresholds=one.thresholds.repeat(x.channels, 1), falling=one.falling.repeat(x.channels))
     name, levels, function = stages[-1].name, stages[-1].levels, chained(stages)
     whole = x.bound is not None
     midpoints = torch.tensor(levels).unfold(0, 2, 1).mean(1, keepdim=True)
@@ -51,15 +56,12 @@ def fold(stages: tuple[Stage, ...], source: int, x: Value, example: Tensor, prob
     node = Threshold(name=name, inputs=(source,), thresholds=thresholds.numpy(), falling=falling.numpy(), levels=levels)
 
     reach = float(x.bound if x.bound is not None else 2 * example.nan_to_num().abs().max() + 4)
-    spread = torch.linspace(-reach, reach, max(33, probes // x.channels // len(midpoints)))[:, None].repeat(
-        1, x.channels
-    )
-    spread = spread.round() if whole else spread
-    found = reference.apply(node, spread.numpy())
-    if not np.allclose(found, evaluate(function, spread, x), rtol=1e-6, atol=0):
-        raise FreezeError(
-            name, f"a quantizer of activations must map each element on its own, in order, to its levels {levels}"
-        )
+    spread = torch.linspace(-reach, reach, max(33, PROBES // x.channels // len(midpoints)))
+    for piece in (spread.round() if whole else spread).split(max(1, 8 * PROBES // x.channels)):
+        rows = piece[:, None].repeat(1, x.channels)
+        if not np.allclose(reference.apply(node, rows.numpy()), evaluate(function, rows, x), rtol=1e-6, atol=0):
+            reason = f"a quantizer of activations must map each element on its own, in order, to its levels {levels}"
+            raise FreezeError(name, reason)
     return (len(midpoints) > MOST_THRESHOLDS and _as_rounding(node, stages, x)) or node
 
 

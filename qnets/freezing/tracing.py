@@ -1,5 +1,6 @@
 """Following a custom `forward` with torch.fx."""
 
+import inspect
 import operator
 from collections.abc import Callable
 from functools import partialmethod
@@ -10,16 +11,22 @@ from torch import Tensor, fx, nn
 
 from qnets.freezing.builder import Builder
 from qnets.freezing.checking import ROWS
-from qnets.freezing.mutation import Trial, current, map_signals
-from qnets.freezing.operations import ARITHMETIC, LOWERINGS, Call
+from qnets.freezing.mutation import Trial, current, map_signals, paired
+from qnets.freezing.operations import JOINS, LOWERINGS, Call
 from qnets.freezing.signals import Signal
-from qnets.freezing.stages import TIES, FreezeError
+from qnets.freezing.stages import FreezeError
 
-AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
+IN_PLACE = {"_assign": "copy", "iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
+FOR_PACK = "attention, layer norms, recurrent layers and loops are for qnets.pack(model), which takes any forward"
 
 
 def child_name(parent: str, name: str) -> str:
     return f"{parent}.{name}" if parent else name
+
+
+def _assign(target: Tensor, value: Any) -> Tensor:
+    """x[key] = value, for target = x[key]."""
+    return target.copy_(torch.as_tensor(value))
 
 
 class _Proxy(fx.Proxy):
@@ -27,6 +34,12 @@ class _Proxy(fx.Proxy):
         if self.node.target in ("size", getattr):
             raise TypeError("it asks for the length of a shape")
         return ROWS  # for x.view(len(x), -1); any other use shows in the check of the module's output
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        parts = key if isinstance(key, tuple) else (key,)
+        if not all(part is ... or isinstance(part, slice | int | None) for part in parts):
+            raise TypeError("it assigns to elements that are not a slice")  # x[key] would be a copy
+        self.tracer.create_proxy("call_function", _assign, (self[key], value), {})
 
     def _augmented(self, operation: Callable[..., Any], other: Any) -> fx.Proxy:
         """torch.fx would take `x += y` for `x = x + y`, which leaves other names for x as they were."""
@@ -46,31 +59,40 @@ class _Tracer(fx.Tracer):
         return _Proxy(node, self)
 
 
-class Interpreter(fx.Interpreter):
-    """Runs a traced `forward` on `Signal`s, lowering each call."""
+def _absent(module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, None]:
+    """The arguments that are None in this call, so that `if mask is None` can be traced."""
+    given = inspect.signature(module.forward).bind(*arguments, **options)
+    given.apply_defaults()
+    return {name: None for name, value in given.arguments.items() if value is None}
 
-    def __init__(self, builder: Builder, lower_module: Callable[..., Any], module: nn.Module, name: str) -> None:
+
+class Interpreter(fx.Interpreter):
+    """Runs a traced `forward` on `Signal`s, lowering each call. `call` is its arguments and its options."""
+
+    def __init__(self, builder: Builder, lower_module: Callable[..., Any], module: nn.Module, name: str, call: Any) -> None:
+        self.arguments, self.options = call
         try:
-            graph = _Tracer().trace(module)
+            graph = _Tracer().trace(module, _absent(module, *call))
         except Exception as error:  # tracing runs the user's code on stand-ins, which can fail in any way
-            raise FreezeError(name, f"torch.fx cannot trace {type(module).__name__}.forward ({error})") from error
+            raise FreezeError(name, f"torch.fx cannot trace {type(module).__name__}.forward ({error}); {FOR_PACK}") from error
         super().__init__(module, graph=graph)
         self.builder, self.lower_module, self.layer, self.extra_traceback = builder, lower_module, name, False
         self.does_arithmetic = False
 
-    def run_on(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def lowered(self) -> Any:
+        arguments, options = self.arguments, self.options
         by_name = {
             node: options[node.name] for node in self.graph.nodes if node.op == "placeholder" and node.name in options
         }
         result = self.run(*arguments, initial_env=by_name, enable_io_processing=False)
-        result = current(result) if isinstance(result, Signal) else result
-        if isinstance(result, Signal) and self.does_arithmetic:
+        result = map_signals(lambda x: current(self.builder, x), result)
+        if self.does_arithmetic:
             # The batch's size has been taken for a constant, so make sure that it did not enter the numbers.
             twice = map_signals(lambda x: torch.cat([x.example] * 2), (arguments, options))
-            again = self.module(*twice[0], **twice[1])[:ROWS]
-            # Of the two random rows, rounding may tip a quantizer in one.
-            if not torch.isclose(again, result.example, 1e-3, 1e-4, equal_nan=True).flatten(1).all(1)[-2:].any():
-                raise FreezeError(self.layer, "its output depends on the size of the batch")
+            for y, again in paired(result, self.module(*twice[0], **twice[1])):
+                # Of the two random rows, rounding may tip a quantizer in one.
+                if not torch.isclose(again[:ROWS], y.example, 1e-3, 1e-4, equal_nan=True).flatten(1).all(1)[-2:].any():
+                    raise FreezeError(self.layer, "its output depends on the size of the batch")
         return result
 
     def run_node(self, node: fx.Node) -> Any:
@@ -81,10 +103,7 @@ class Interpreter(fx.Interpreter):
         if node.op == "call_method" and str(node.target).endswith("_"):
             self.env[node.all_input_nodes[0]] = result  # whose very shape `unsqueeze_` changes
         readers = [user for user in node.users if user.target not in ("size", "dim", getattr)]
-        # Floats would lose the ties' stage, which only thresholds can keep, and hide that the input is pixels.
-        is_lossy = result.value == 0 or any(stage.kind == TIES for stage in result.stages)
-        keeps_waiting = is_lossy and not any(stage.levels for stage in result.stages)
-        return result if len(readers) < 2 or keeps_waiting else self.builder.settled(result, self.layer)
+        return result if len(readers) < 2 or self.builder.must_wait(result) else self.builder.settled(result, self.layer)
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         return self.lower_module(self.fetch_attr(target), child_name(self.layer, target), *args, **kwargs)
@@ -96,17 +115,21 @@ class Interpreter(fx.Interpreter):
         return self._call(target.__name__, target, args, kwargs)
 
     def _call(self, function: str, target: Any, args: Any, kwargs: Any) -> Any:
-        trial = Trial(self.layer, target, args, kwargs)
+        if function == "getitem" and isinstance(args[0], tuple | list | dict):
+            return target(*args)
+        trial = Trial(self.builder, self.layer, target, args, kwargs)
         result, args = trial.result, trial.arguments
         if trial.is_constant or function in ("size", "dim") or (function == "getattr" and not torch.is_tensor(result)):
             return result
-        function = AUGMENTED.get(function, function.strip("_"))
-        if function not in LOWERINGS or not isinstance(result, Tensor):
-            raise FreezeError(self.layer, f"{type(self.module).__name__} uses {function}, which has no frozen form")
-        self.does_arithmetic |= function in ARITHMETIC.split() and any(isinstance(n, int | float) for n in args)
+        function = IN_PLACE.get(function, function.strip("_"))
+        if function not in LOWERINGS or (isinstance(result, tuple) and "pool" in function):
+            reason = f"{type(self.module).__name__} uses {function}, which has no frozen form; {FOR_PACK}"
+            raise FreezeError(self.layer, reason)
+        self.does_arithmetic |= function in JOINS and any(isinstance(n, int | float) for n in args)
         options = {name: value for name, value in trial.options.items() if name != "out"}
         call = Call(self.builder, self.layer, function, result, lambda x: target(x, *args[1:], **options))
         try:
-            return trial.finish(LOWERINGS[function](call, *args, **options))
+            lowered = LOWERINGS[function](call, *args, **options)
         except TypeError as error:
             raise FreezeError(self.layer, f"{function} has arguments that are not supported ({error})") from error
+        return tuple(map(trial.placed, lowered, result)) if isinstance(lowered, tuple) else trial.finish(lowered)

@@ -1,5 +1,6 @@
 """How pools, dense layers and convolutions are lowered. Importing this adds them to `LOWERINGS`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qnets.freezing.builder import Builder
+from qnets.freezing.moving import moved, on_axis
 from qnets.freezing.operations import Call, lowers, shifted
 from qnets.freezing.products import product
 from qnets.freezing.signals import Signal
-from qnets.freezing.stages import FreezeError
+from qnets.freezing.stages import FreezeError, Function
 from qnets.graph import Conv, Dense, Window
+from qnets.ops.plain_product import turned, with_zeros
 
 
 def _window(x: Signal, kernel: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1) -> Window:
@@ -66,7 +70,9 @@ def _adaptive_pool(call: Call, x: Signal, *_: Any, **__: Any) -> Signal:
 @lowers("mean amax")
 def _reduce(call: Call, x: Signal, dim: Any = (), keepdim: bool = False) -> Signal:
     axes = {int(axis) % x.example.ndim for axis in np.atleast_1d(dim)}
-    call.require(axes and min(axes) >= 2, f"{call.function} must be over spatial axes")
+    call.require(axes and min(axes) and call.result.ndim > 1, f"{call.function} must keep the batch axis, and one more")
+    if 1 in axes:  # the channels become a spatial axis
+        x, axes = call.builder.settled(Signal(x.value, x.example[:, None], x.stages)), {axis + 1 for axis in axes}
     kernel = [length if axis in axes else 1 for axis, length in enumerate(x.shape[1:], 2)]
     kept = call.result.reshape(len(call.result), x.shape[0], *np.floor_divide(x.shape[1:], kernel))
     pooled = call.pool(x, "max" if call.function == "amax" else "mean", _window(x, kernel), kept)
@@ -75,13 +81,21 @@ def _reduce(call: Call, x: Signal, dim: Any = (), keepdim: bool = False) -> Sign
 
 @lowers("linear")
 def _linear(call: Call, x: Signal, weight: Tensor, bias: Tensor | None = None) -> Signal:
-    call.require(len(x.shape) == 1, f"a dense layer freezes only on flat rows, not on the shape {x.shape}")
-    sums = product(
-        call.builder, x, Dense(name=call.name, **weight_fields(call.name, weight)), functional.linear(x.example, weight)
-    )
-    return replace(
-        shifted(call.builder, call.name, sums, bias), example=call.result
-    )  # torch's fused bias rounds its own way
+    def lower(x: Signal) -> Signal:
+        sums = dense(call.builder, call.name, x, weight_fields(call.name, weight), lambda y: functional.linear(y, weight))
+        return shifted(call.builder, call.name, sums, bias)
+
+    y = on_axis(call.builder, call.name, x, -1, lower)
+    return replace(y, example=call.result)  # torch's fused bias rounds its own way
+
+
+def dense(builder: Builder, name: str, x: Signal, fields: dict[str, Any], multiply: Function) -> Signal:
+    """`multiply`, a function of rows, on the channels of (N, C), or at each position of (N, C, L)."""
+    if len(x.shape) == 1:
+        return product(builder, x, Dense(name=name, **fields), multiply(x.example))
+    sums = multiply(x.example.mT.flatten(0, 1)).unflatten(0, (len(x.example), -1)).mT.contiguous()
+    node = Conv(name=name, window=_window(x, 1), **fields | {"weight": fields["weight"][..., None]})
+    return product(builder, x, node, sums)
 
 
 @lowers("conv1d conv2d conv3d")
@@ -101,6 +115,30 @@ def _convolution(
     window = _reaching(_window(x, weight.shape[2:], stride, padding, dilation), x, sums)
     node = Conv(name=call.name, window=window, groups=groups, **weight_fields(call.name, weight))
     return replace(shifted(call.builder, call.name, product(call.builder, x, node, sums), bias), example=call.result)
+
+
+@lowers("conv_transpose1d conv_transpose2d conv_transpose3d")
+def _transposed(
+    call: Call,
+    x: Signal,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Signal:
+    """An ordinary convolution, of the input with zeros between its positions and around them."""
+    call.require(isinstance(weight, Tensor), "its weights depend on the input")
+    sums = getattr(functional, call.function)(x.example, weight, None, stride, padding, output_padding, groups, dilation)
+    own, more = _window(x, weight.shape[2:], stride, padding, dilation), _window(x, output_padding).kernel
+    starts = np.multiply(own.dilation, np.subtract(own.kernel, 1)) - own.before
+    margins = [(int(start), int(start + extra)) for start, extra in zip(starts, more, strict=True)]
+    x = moved(call.builder, call.name, x, lambda y: with_zeros(y, own.stride, margins))
+    window, fields = _window(x, own.kernel, 1, 0, dilation), weight_fields(call.name, turned(weight, groups))
+    y = product(call.builder, x, Conv(name=call.name, window=window, groups=groups, **fields), sums)
+    return replace(shifted(call.builder, call.name, y, bias), example=call.result)
 
 
 def weight_fields(name: str, weight: Any, levels: tuple[float, ...] = ()) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from qnets.layers.base import IDENTITY, Activation
 from qnets.layers.channelwise import NOTHING
 from qnets.layers.conv import QuantConv, Size, per_axis
-from qnets.ops.plain_product import torch_margins, transposed_product, turned
+from qnets.ops.plain_product import torch_margins, transposed_product, turned, with_zeros
 from qnets.quantizers import Quantizer
 from qnets.window import Window
 
@@ -62,11 +62,8 @@ class QuantConvTranspose(QuantConv):
 
     def spread(self, x: Tensor) -> Tensor:
         """With zeros between its positions and around them, on which an ordinary convolution gives the same sums."""
-        size = [(length - 1) * step + 1 for length, step in zip(x.shape[2:], self.stride, strict=True)]
-        wide = x.new_zeros(*x.shape[:2], *size)
-        wide[tuple(slice(None, None, step) for step in (1, 1, *self.stride))] = x
         axes = zip(self._reaches(), self.margins(x.shape[2:]), strict=True)
-        return functional.pad(wide, torch_margins([(reach + a, reach + b) for reach, (a, b) in axes]))
+        return with_zeros(x, self.stride, [(reach + a, reach + b) for reach, (a, b) in axes])
 
     def window(self, size: Sequence[int]) -> Window:
         ones, zeros = (1,) * len(size), (0,) * len(size)
@@ -82,7 +79,7 @@ class QuantConvTranspose(QuantConv):
         """`output_size`, as in torch, takes the place of `output_padding`."""
         return QuantConv.forward(self.sized(x.shape[2:], output_size), x)
 
-    def sized(self, size: Sequence[int], output_size: Sequence[int] | None) -> "QuantConvTranspose":
+    def sized(self, size: Sequence[int], output_size: Sequence[int] | None = None) -> "QuantConvTranspose":
         """This layer, with the very same parts, and the `output_padding` that takes `size` to `output_size`."""
         if output_size is None:
             return self

@@ -40,6 +40,14 @@ def transposed_product(x: Tensor, weight: Tensor, stride: Shape, dilation: Shape
     return _sums(lambda x: _TRANSPOSED[len(stride)](x, own, None, stride, 0, 0, groups, dilation), x, weight, exact)
 
 
+def with_zeros(x: Tensor, stride: Shape, margins: list[tuple[int, int]]) -> Tensor:
+    """x with stride − 1 zeros between its positions, and then padded, or cropped where a margin is negative."""
+    size = [(length - 1) * step + 1 for length, step in zip(x.shape[2:], stride, strict=True)]
+    wide = x.new_zeros(*x.shape[:2], *size)
+    wide[tuple(slice(None, None, step) for step in (1, 1, *stride))] = x
+    return functional.pad(wide, torch_margins(margins))
+
+
 def turned(weight: Tensor, groups: int) -> Tensor:
     """From a transposed convolution's weight (in, out / groups, *kernel) to the equal ordinary one, or back."""
     return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
