@@ -117,6 +117,7 @@ def cases(seeds):
     """By name, functions that give a graph, a batch, and whether its outputs must be the reference's bits."""
     return {
         "floats": partial(frozen, float_network, 0, False),
+        "gates": partial(frozen, float_network, 1, False),
         "binarynet": partial(ready_made, partial(models.binarynet, width=8), (3, 32, 32)),
         "resnet": partial(ready_made, partial(models.resnet, widths=(32, 64), depth=1), (3, 16, 16)),
         "mlp": partial(ready_made, models.mlp, (1, 28, 28)),

@@ -1,5 +1,6 @@
 """Seeded random architectures with awkward batchnorms, for every test that has the model or the reference as oracle."""
 
+import math
 import random
 
 import torch
@@ -15,6 +16,7 @@ from qnets import (
     LearnedSign,
     Normalize,
     QuantConv,
+    QuantConvTranspose,
     QuantDense,
     Quantizer,
     Scaled,
@@ -33,6 +35,39 @@ class Branches(nn.Module):
 
     def forward(self, x):
         return self.left(x) + self.right(x) if self.add else torch.cat([self.left(x), self.right(x)], dim=1)
+
+
+class Lambda(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def shuffled(x, groups):
+    return x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def random_move(pick, channels, *size):
+    """A module that only moves the elements of (N, channels, *size) or pads them."""
+    margins = [pick([0, 1, min(2, length - 1)]) * (length > 1) for length in size[::-1] for _ in range(2)]
+    fill, mode = pick([0, 1, -1]), pick(["reflect", "replicate", "circular"])
+    moves = [
+        lambda x: functional.pad(x, margins, value=fill),
+        lambda x: functional.pad(x, margins, mode),
+        lambda x: x[..., size[-1] // 3 :],
+        lambda x: x[:, channels // 3 :, ::2],
+        lambda x: x.transpose(1, -1)[..., :7].flip(2),
+        lambda x: torch.cat(x.chunk(2, 1)[::-1], 1),
+        lambda x: torch.cat([x, x.roll(1, -1)], -1),
+        lambda x: shuffled(x, 2 - channels % 2),
+        lambda x: functional.interpolate(x, scale_factor=1.5),
+    ]
+    if len(size) == 2 and channels % 4 == 0:
+        moves += [lambda x: functional.pixel_shuffle(x, 2)] * 2
+    return Lambda(pick(moves))
 
 
 class Even(Quantizer):
@@ -84,18 +119,28 @@ def random_network(seed, dims=None, k_bits=False):
         return nn.Sequential(*layers).eval()(x[:2]).shape[1:]
 
     for _ in range(pick([1, 2, 3]) if dims else 0):
+        layers += [random_move(pick, *shape())] if pick([0, 1]) and shape().numel() < 5000 else []
         channels, *size = shape()
         groups = pick([1, 1, 1, channels, *(g for g in (2, 3) if channels % g == 0)])
         outputs = width() if groups == 1 else groups * pick([1, 2] if groups > 3 else [1, 9, 16])
         roomy = min(size) >= 6
         kernel = tuple(pick([1, 2, 3] if roomy else [1]) for _ in size)
         geometry = {"groups": groups, "pad_value": pick([0, 0, 1, -1]), "padding": "same"}
-        style = pick(["fused", "fused", "larq", "pool last", "branches"])
+        style = pick(["fused", "fused", "larq", "pool last", "branches", "transposed"])
+        if style == "transposed":
+            own = {
+                "stride": 2 if math.prod(size) < 120 else 1,
+                "padding": pick(["same", "causal", 0]),
+                "groups": groups,
+            }
+            layers += [QuantConvTranspose(channels, outputs, kernel, **own, **options())]
+            continue
         if style == "branches":
             sides = (QuantConv(channels, outputs, kernel, **geometry, **options()) for _ in range(2))
             layers += [Branches(*sides, add=pick([False, True])), *pick([[], [quantizer()]][k_bits:])]
             continue
-        geometry |= pick([{}, {"stride": 2}, {"dilation": 2}, {"padding": 0}, {"padding": 1}])
+        geometry |= pick([{}, {"stride": 2}, {"dilation": 2}, {"padding": 0}, {"padding": 1}, {"padding": "causal"}])
+        geometry |= pick([{}, {}, {"pad_value": 0, "padding_mode": "replicate"}])
         pool = getattr(nn, f"MaxPool{dims}d")(*pick([(2,), (2,), (3, 2, 1)])) if roomy else nn.Identity()
         if style == "fused":
             activation = pick([None, nn.Hardtanh(), nn.PReLU(outputs)])
@@ -167,7 +212,7 @@ def with_awkward_statistics(model, x):
 
 
 class FloatMedley(nn.Module):
-    """Every float operation that freezes, in a custom forward."""
+    """The float operations of a plain network, in a custom forward."""
 
     def __init__(self):
         super().__init__()
@@ -188,7 +233,24 @@ class FloatMedley(nn.Module):
         return self.head(joined.reshape(x.size(0), 6, -1).softmax(1).flatten(1) * 9).log_softmax(-1)
 
 
+class GatedMedley(nn.Module):
+    """The float operations that join branches or depend on the position."""
+
+    def __init__(self):
+        super().__init__()
+        self.up = nn.ConvTranspose2d(3, 20, (3, 2), 2, (1, 0), (1, 0))
+        self.norm, self.squeeze = nn.BatchNorm2d(20), nn.Conv2d(20, 20, 1)
+        self.mean, self.std = nn.Parameter(torch.randn(3, 17, 19)), nn.Parameter(1 + torch.rand(17, 1))
+        self.mixer = nn.Sequential(nn.Linear(20, 9), nn.SiLU(), nn.Linear(9, 6))
+
+    def forward(self, x):
+        x = functional.hardswish(self.norm(self.up(((x - self.mean) / self.std)[..., 2:7, ::4])))
+        x = functional.hardsigmoid(9 * self.squeeze(x.mean((2, 3), keepdim=True))) * x
+        x = functional.interpolate(x * x.amax(1, keepdim=True).sigmoid(), (7, 13), mode="bilinear")
+        return self.mixer(x.permute(0, 2, 3, 1)).softmax(-1).mean(1)
+
+
 def float_network(seed):
     torch.manual_seed(seed)
     x = torch.randn(5, 3, 17, 19)
-    return with_awkward_statistics(FloatMedley(), x), x
+    return with_awkward_statistics(GatedMedley() if seed % 2 else FloatMedley(), x), x

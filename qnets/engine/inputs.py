@@ -12,6 +12,8 @@ def checked_input(graph: Graph, x: Any) -> np.ndarray:
     """The batch as contiguous float32, or an error that says what is wrong with it. The kernels look for NaN."""
     x = np.asarray(x)
     if x.shape[1:] != graph.input_shape:
+        if graph.input_parts:
+            raise TypeError(f"this model takes {len(graph.input_parts)} inputs, got 1")
         raise ValueError(_wrong_shape(graph.input_shape, x.shape))
     if graph.pixels:
         x = _as_pixels(x)

@@ -15,7 +15,8 @@ def report(graph: Graph) -> str:
             floats.append(_printable(node.name))
     kind = "8-bit pixels" if graph.pixels else "float32"
     nbytes = sum(row[-1] for row in rows)
-    title = f"PackedModel: {kind} {graph.input_shape} -> {graph.values[-1].shape}, {nbytes:,} bytes"
+    inputs, outputs = graph.input_parts or graph.input_shape, graph.output_parts or graph.values[-1].shape
+    title = f"PackedModel: {kind} {inputs} -> {outputs}, {nbytes:,} bytes"
     table = tabulate(rows, ["layer", "operation", "kernel", "output", "bytes"], intfmt=",", disable_numparse=[0])
     return f"{title}\n{table}\nLayers that multiply in float: {', '.join(floats) or 'none'}"
 

@@ -84,10 +84,10 @@ class Builder:
     def _reshape(self, name: str, number: int, shape: tuple[int, ...]) -> int:
         if self.values[number].shape == shape:
             return number
-        if isinstance(node := self.maker(number), Remap) and len(shape) > 1:  # a flat one would list every element
-            if both := Remap.of(node.table.reshape(shape), name=node.name, inputs=node.inputs, fill=node.fill):
-                return self.add(both)
-        return self.add(Reshape(name=name, inputs=(number,), shape=shape))
+        node, both = self.maker(number), None
+        if isinstance(node, Remap) and len(shape) > 1:  # a flat one would list every element
+            both = Remap.of(node.table.reshape(shape), name=node.name, inputs=node.inputs, fill=node.fill)
+        return self.add(both or Reshape(name=name, inputs=(number,), shape=shape))
 
     def remap(self, name: str, number: int, table: np.ndarray, fill: float) -> int:
         """The value that holds these flat elements of another, with `fill` for −1. Two maps in a row become one."""
@@ -101,7 +101,9 @@ class Builder:
                 return self._reshape(name, source, table.shape)
             if made := Remap.of(reads, name=name, inputs=(source,), fill=filler):
                 return self.add(made)
-        flat = Remap(name=name, inputs=(number,), shape=(table.size,), offsets=table.astype(np.int32).ravel(), fill=fill)
+        flat = Remap(
+            name=name, inputs=(number,), shape=(table.size,), offsets=table.astype(np.int32).ravel(), fill=fill
+        )
         return self._reshape(name, self.add(flat), table.shape)
 
     def _add_stages(self, number: int, stages: tuple[Stage, ...]) -> int:

@@ -1,5 +1,8 @@
 """The nets under all lowering: a model that does something unforeseen gives an error, and never another result."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -13,9 +16,9 @@ MOST_ROWS, MOST_MACS, MOST_ELEMENTS = 2048, 2**33, 2**24  # on which the whole i
 TIPPED_ROWS = 3  # among so many elements, rounding in a float layer may tip a quantizer in a few rows
 
 
-def probes(example: Tensor) -> Tensor:
+def probes(example: Tensor, seed: int) -> Tensor:
     """Two rows of the example and two random ones of its kind, since an example of zeros would hide most mistakes."""
-    rows, generator = example[[0, -1]].cpu().float(), torch.Generator().manual_seed(0)
+    rows, generator = example[[0, -1]].cpu().float(), torch.Generator().manual_seed(seed)
     if example.dtype == torch.uint8:
         return torch.cat([rows, torch.randint(256, rows.shape, generator=generator)]).contiguous()
     size = float(rows.nan_to_num(0, 0, 0).abs().max()) or 1.0
@@ -32,22 +35,31 @@ def check_agreement(name: str, found: Tensor, expected: Tensor, strays: float = 
     raise FreezeError(name, "its frozen form does not give its output; it may have a hook or a custom forward")
 
 
-def check_predictions(packed: PackedModel, model: nn.Module, example: Tensor) -> None:
+def check_predictions(packed: PackedModel, model: nn.Module, examples: Sequence[Tensor]) -> None:
     """Runs both on rows from all over the example, as many as cost a fraction of a second."""
     graph = packed.graph
-    count = min(len(example), _affordable_rows(graph))
-    x = example[torch.arange(count) * len(example) // count].cpu().float()
-    x = x[(x.isfinite() | (x.isnan() & graph.missing)).flatten(1).all(1)]  # the packed model refuses the others
-    if not len(x):
+    count = min(len(examples[0]), _affordable_rows(graph))
+    inputs = [x[torch.arange(count) * len(x) // count].cpu() for x in examples]
+    is_valid = [(x.isfinite() | (x.isnan() & graph.missing)).flatten(1).all(1) for x in inputs]
+    inputs = [x[torch.stack(is_valid).all(0)] for x in inputs]  # the packed model refuses the others
+    if not (count := len(inputs[0])):
         return
-    x = x / 255 if graph.pixels else x
-    changed = int(_differs(packed(x).flatten(1), model(x.clone()).flatten(1), graph.decision_boundary).sum())
-    if changed > len(x) // 100 + TIPPED_ROWS * _may_tip(graph):
+    expected = model(*(x / 255 if x.dtype == torch.uint8 else x.float().clone() for x in inputs))
+    pairs = zip(_outputs(packed(*inputs)), _outputs(expected), strict=True)
+    changed = int(torch.stack([_differs(*pair, graph.decision_boundary) for pair in pairs]).any(0).sum())
+    if changed > count // 100 + TIPPED_ROWS * _may_tip(graph):
         raise FreezeError(
             "",
-            f"its frozen form predicts otherwise for {changed} of {len(x)} rows of the example; either it does what "
+            f"its frozen form predicts otherwise for {changed} of {count} rows of the example; either it does what "
             "tracing cannot see, or its float sums lie on a quantizer's threshold, which a bias or a batchnorm mends",
         )
+
+
+def _outputs(result: Any) -> list[Tensor]:
+    return [
+        y.flatten(1)
+        for y in ([result] if torch.is_tensor(result) else result.values() if isinstance(result, dict) else result)
+    ]
 
 
 def _affordable_rows(graph: Graph) -> int:

@@ -1,21 +1,20 @@
 """`freeze`: from a trained model to a packed one."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from qnets.checks import class_names
 from qnets.engine import PackedModel
-from qnets.freezing.builder import Builder
-from qnets.freezing.checking import check_predictions, probes
-from qnets.freezing.modules import Lowering
-from qnets.freezing.signals import Signal
-from qnets.freezing.stages import FreezeError, division
+from qnets.freezing.checking import check_predictions
+from qnets.freezing.lowering import lowered
+from qnets.freezing.sizes import graph_at_any_size
 from qnets.freezing.wrappers import working_copy
-from qnets.graph import Graph, Node, Reshape, Threshold
 from qnets.layers import plain_torch
 from qnets.layers.inspection import check_finite, check_module, evaluating
 from qnets.tensors import as_tensor
@@ -27,10 +26,11 @@ def freeze(
     """Folds a model into bits and thresholds that predict as `model.eval()` does in float32. The model is untouched.
 
     Args:
-        model: Any module that torch.fx can trace, on any device, with one input and one output. A wrapper
+        model: Any module that torch.fx can trace, on any device. It may return a tuple, list or dict. A wrapper
             (AveragedModel, DataParallel, DistributedDataParallel, torch.compile) stands for the model inside it.
         example: A batch (N, ...) of real inputs, which fixes the input's shape. If it is uint8, the packed model
             takes 8-bit pixels and stands for `model(pixels / 255)`, with the scaling folded into its first layer.
+            For several inputs, give a tuple of batches.
         classes: The names of the outputs, to be kept in the file. One logit stands for two classes.
         features: The names of the input's columns, by which `qnets predict` then finds them in a CSV file.
 
@@ -39,48 +39,36 @@ def freeze(
         FloatingPointError: A weight or a statistic is not finite.
     """
     check_module(model)
-    if isinstance(example, tuple | list) and len(example) and torch.is_tensor(example[0]):
-        raise TypeError("the example must be a batch of inputs alone; from a pair (x, y), pass x")
     # Whatever the caller's default device is; and inference mode would hide which tensors are written to.
     with torch.device("cpu"), torch.inference_mode(False):
-        example = as_tensor(example).detach()
-        if example.ndim < 2 or not len(example) or not (example.dtype == torch.uint8 or example.is_floating_point()):
-            raise ValueError(
-                f"the example must be a float or uint8 batch (N, ...), got {example.dtype} {tuple(example.shape)}"
-            )
         model = working_copy(model)
+        examples = _examples(model, example)
         check_finite(model)
         with evaluating(model), plain_torch():
-            graph = _lowered(model, probes(example), pixels=example.dtype == torch.uint8)
+            graph = graph_at_any_size(model, examples[0]) if len(examples) == 1 else lowered(model, examples)[0]
             graph = replace(graph, classes=class_names(classes), features=class_names(features))
-            packed = PackedModel(replace(graph, example_range=_range_of(example)))
-            check_predictions(packed, model, example)
+            packed = PackedModel(replace(graph, example_range=_range_of(examples[0])))
+            check_predictions(packed, model, examples)
     return packed
 
 
-def _lowered(model: nn.Module, rows: torch.Tensor, pixels: bool) -> Graph:
-    builder = Builder(rows, pixels)
-    lowering, x = Lowering(builder), Signal(0, rows)
-    result = lowering.module(model, "", builder.then(x, division("pixels", 255)) if pixels else x)
-    if not isinstance(result, Signal):
-        raise FreezeError("", f"it must return one tensor that depends on its input, not a {type(result).__name__}")
-    last = builder.number(result) or builder.add(Reshape(inputs=(0,), shape=result.shape))
-    nodes = _needed(builder.nodes, last)
-    missing = lowering.takes_missing and all(isinstance(node, Threshold) for node in nodes if 0 in node.inputs)
-    return Graph(builder.values[0].shape, nodes, pixels, missing)
+def _examples(model: nn.Module, example: Any) -> list[torch.Tensor]:
+    """A batch for each of the model's inputs."""
+    first = example[0] if isinstance(example, tuple | list) and example else None
+    is_several = torch.is_tensor(first) or (isinstance(example, tuple) and isinstance(first, np.ndarray))
+    batches = [as_tensor(x).detach() for x in (example if is_several else [example])]
+    try:
+        inspect.signature(model.forward).bind(*batches)
+    except TypeError as error:
+        reason = "the example must be a batch of inputs alone, or a tuple with one for each argument of `forward`"
+        raise TypeError(f"{reason}; from a pair (x, y), pass x ({error})") from None
+    for x in batches:
+        if x.ndim < 2 or not 0 < len(x) == len(batches[0]) or not (x.dtype == torch.uint8 or x.is_floating_point()):
+            raise ValueError(f"the example must be a float or uint8 batch (N, ...), got {x.dtype} {tuple(x.shape)}")
+    return batches
 
 
 def _range_of(example: torch.Tensor) -> tuple[float, ...]:
     """The least and greatest number, or nothing for an example of zeros, which tells nothing."""
     ends = tuple(map(float, example.nan_to_num(0, 0, 0).aminmax()))
     return ends if any(ends) else ()
-
-
-def _needed(nodes: list[Node], last: int) -> tuple[Node, ...]:
-    """The nodes on which value `last` depends, numbered anew."""
-    needed = {0, last}
-    for number in range(last, 0, -1):
-        if number in needed:
-            needed.update(nodes[number - 1].inputs)
-    new = {number: index for index, number in enumerate(sorted(needed))}
-    return tuple(replace(nodes[n - 1], inputs=tuple(new[i] for i in nodes[n - 1].inputs)) for n in new if n)

@@ -82,7 +82,9 @@ class Lowering:
         if isinstance(layer, QuantConv):
             window = layer.window(x.shape[1:])
             node = Conv(name=name, window=window, groups=int(layer.groups), pad_value=float(layer.pad_value), **fields)
-            y = product(self.builder, moved(self.builder, name, x, layer.spread), node, layer.product(x.example, weight))
+            y = product(
+                self.builder, moved(self.builder, name, x, layer.spread), node, layer.product(x.example, weight)
+            )
         else:
             y = dense(self.builder, name, x, fields, lambda rows: layer.product(rows, weight))
         if scale is not None:
@@ -99,7 +101,9 @@ class Lowering:
         self.takes_missing |= x.value == 0
         each, ahead = module.out_features // module.features, chained(x.stages)
 
-        single = FeatureQuantizer(module.out_features, 1).requires_grad_(False)  # one threshold for each of as many features
+        single = FeatureQuantizer(module.out_features, 1).requires_grad_(
+            False
+        )  # one threshold for each of as many features
         single.positions.data = nn.functional.pad(module.positions, (0, each - module.k)).reshape(-1, 1)
         single.spread, single.sign = module.spread.repeat_interleave(each), module.sign
 

@@ -58,7 +58,9 @@ def _concatenate(call: Call, tensors: Sequence[Any], dim: int = 0, axis: int = 0
 
 
 @lowers("interpolate")
-def _interpolate(call: Call, x: Signal, size: Any = None, scale_factor: Any = None, mode: str = "nearest", *_: Any, **options: Any) -> Signal:
+def _interpolate(
+    call: Call, x: Signal, size: Any = None, scale_factor: Any = None, mode: str = "nearest", *_: Any, **options: Any
+) -> Signal:
     if mode.startswith("nearest"):
         return _move(call, x)
     call.require(mode in TAPS and not options.get("antialias"), "it may neither average over areas nor antialias")

@@ -86,7 +86,9 @@ def _constant(call: Call, x: Signal, *arguments: Any) -> Signal:
 @lowers("copy")
 def _copy(call: Call, x: Signal, source: Any) -> Signal:
     source = as_signal(call.builder, call.name, source, x.example.ndim)
-    return source if source.shape == x.shape else moved(call.builder, call.name, source, lambda y: y.expand_as(x.example))
+    return (
+        source if source.shape == x.shape else moved(call.builder, call.name, source, lambda y: y.expand_as(x.example))
+    )
 
 
 @lowers("flatten view reshape squeeze unsqueeze unflatten")

@@ -80,7 +80,9 @@ def _with_levels(builder: Builder, number: int, levels: tuple[float, ...]) -> in
         match node := builder.nodes[number - 1]:
             case Remap():  # whose fill may be a level that its input lacks
                 fill = node.fill
-                source = _with_levels(builder, node.inputs[0], tuple(map(new.__getitem__, builder.values[node.inputs[0]].levels)))
+                source = _with_levels(
+                    builder, node.inputs[0], tuple(map(new.__getitem__, builder.values[node.inputs[0]].levels))
+                )
                 node = replace(node, inputs=(source,), fill=new[min(new, key=lambda level: abs(level - fill))])
             case Threshold():
                 node = replace(node, levels=levels)

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partialmethod
 from typing import Any
 
@@ -39,14 +39,14 @@ class _Proxy(fx.Proxy):
         parts = key if isinstance(key, tuple) else (key,)
         if not all(part is ... or isinstance(part, slice | int | None) for part in parts):
             raise TypeError("it assigns to elements that are not a slice")  # x[key] would be a copy
-        self.tracer.create_proxy("call_function", _assign, (self[key], value), {})
+        self.tracer.create_proxy("call_function", _assign, (self._applied(operator.getitem, key), value), {})
 
-    def _augmented(self, operation: Callable[..., Any], other: Any) -> fx.Proxy:
+    def _applied(self, operation: Callable[..., Any], other: Any) -> fx.Proxy:
         """torch.fx would take `x += y` for `x = x + y`, which leaves other names for x as they were."""
         return self.tracer.create_proxy("call_function", operation, (self, other), {})
 
-    __iadd__, __isub__ = partialmethod(_augmented, operator.iadd), partialmethod(_augmented, operator.isub)
-    __imul__, __itruediv__ = partialmethod(_augmented, operator.imul), partialmethod(_augmented, operator.itruediv)
+    __iadd__, __isub__ = partialmethod(_applied, operator.iadd), partialmethod(_applied, operator.isub)
+    __imul__, __itruediv__ = partialmethod(_applied, operator.imul), partialmethod(_applied, operator.itruediv)
 
 
 class _Tracer(fx.Tracer):
@@ -57,6 +57,15 @@ class _Tracer(fx.Tracer):
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
+
+    def iter(self, obj: Any) -> Iterator[Any]:
+        """The pieces of a split can be looped over where its arguments tell their number."""
+        match getattr(obj.node.target, "__name__", obj.node.target), obj.node.args[1:]:
+            case "chunk", (int(count), *_):
+                return (obj[index] for index in range(count))
+            case "split", ([*sizes], *_):
+                return (obj[index] for index in range(len(sizes)))
+        return super().iter(obj)
 
 
 def _absent(module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, None]:
@@ -69,12 +78,16 @@ def _absent(module: nn.Module, arguments: tuple[Any, ...], options: dict[str, An
 class Interpreter(fx.Interpreter):
     """Runs a traced `forward` on `Signal`s, lowering each call. `call` is its arguments and its options."""
 
-    def __init__(self, builder: Builder, lower_module: Callable[..., Any], module: nn.Module, name: str, call: Any) -> None:
+    def __init__(
+        self, builder: Builder, lower_module: Callable[..., Any], module: nn.Module, name: str, call: Any
+    ) -> None:
         self.arguments, self.options = call
         try:
             graph = _Tracer().trace(module, _absent(module, *call))
         except Exception as error:  # tracing runs the user's code on stand-ins, which can fail in any way
-            raise FreezeError(name, f"torch.fx cannot trace {type(module).__name__}.forward ({error}); {FOR_PACK}") from error
+            raise FreezeError(
+                name, f"torch.fx cannot trace {type(module).__name__}.forward ({error}); {FOR_PACK}"
+            ) from error
         super().__init__(module, graph=graph)
         self.builder, self.lower_module, self.layer, self.extra_traceback = builder, lower_module, name, False
         self.does_arithmetic = False
@@ -103,7 +116,9 @@ class Interpreter(fx.Interpreter):
         if node.op == "call_method" and str(node.target).endswith("_"):
             self.env[node.all_input_nodes[0]] = result  # whose very shape `unsqueeze_` changes
         readers = [user for user in node.users if user.target not in ("size", "dim", getattr)]
-        return result if len(readers) < 2 or self.builder.must_wait(result) else self.builder.settled(result, self.layer)
+        return (
+            result if len(readers) < 2 or self.builder.must_wait(result) else self.builder.settled(result, self.layer)
+        )
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         return self.lower_module(self.fetch_attr(target), child_name(self.layer, target), *args, **kwargs)

@@ -1,6 +1,5 @@
 """How pools, dense layers and convolutions are lowered. Importing this adds them to `LOWERINGS`."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -82,7 +81,9 @@ def _reduce(call: Call, x: Signal, dim: Any = (), keepdim: bool = False) -> Sign
 @lowers("linear")
 def _linear(call: Call, x: Signal, weight: Tensor, bias: Tensor | None = None) -> Signal:
     def lower(x: Signal) -> Signal:
-        sums = dense(call.builder, call.name, x, weight_fields(call.name, weight), lambda y: functional.linear(y, weight))
+        sums = dense(
+            call.builder, call.name, x, weight_fields(call.name, weight), lambda y: functional.linear(y, weight)
+        )
         return shifted(call.builder, call.name, sums, bias)
 
     y = on_axis(call.builder, call.name, x, -1, lower)
@@ -131,7 +132,9 @@ def _transposed(
 ) -> Signal:
     """An ordinary convolution, of the input with zeros between its positions and around them."""
     call.require(isinstance(weight, Tensor), "its weights depend on the input")
-    sums = getattr(functional, call.function)(x.example, weight, None, stride, padding, output_padding, groups, dilation)
+    sums = getattr(functional, call.function)(
+        x.example, weight, None, stride, padding, output_padding, groups, dilation
+    )
     own, more = _window(x, weight.shape[2:], stride, padding, dilation), _window(x, output_padding).kernel
     starts = np.multiply(own.dilation, np.subtract(own.kernel, 1)) - own.before
     margins = [(int(start), int(start + extra)) for start, extra in zip(starts, more, strict=True)]

@@ -24,6 +24,14 @@ class Reshape(Node):
         return y
 
 
+def offsets_through(lines: list[np.ndarray], crossing: int) -> np.ndarray:
+    """A `Remap`'s offsets, from its table's lines through one element, which holds `crossing`."""
+    lowest = [line[line >= 0].min(initial=MAX_ELEMENTS) for line in lines]
+    lowest[0] = sum(crossing - least for least in lowest[1:])  # what the other axes add at that element
+    offsets = [np.where(line < 0, -1, line - least) for line, least in zip(lines, lowest, strict=True)]
+    return np.concatenate(offsets).astype(np.int32)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Remap(Node):
     """y[i, j, …] = x.flat[a[i] + b[j] + …], or `fill` where one of those terms is −1. `offsets` is a, b, … end to end.
@@ -40,12 +48,7 @@ class Remap(Node):
         """The node that has this `table`, if one does."""
         anchor: Any = np.unravel_index((table >= 0).argmax(), table.shape)
         lines = [table[(*anchor[:axis], slice(None), *anchor[axis + 1 :])] for axis in range(table.ndim)]
-        lowest = [line[line >= 0].min(initial=MAX_ELEMENTS) for line in lines]
-        lowest[0] = sum(table[anchor] - least for least in lowest[1:])  # what the other axes add at the anchor
-        offsets = np.concatenate(
-            [np.where(line < 0, -1, line - least) for line, least in zip(lines, lowest, strict=True)]
-        )
-        node = cls(shape=table.shape, offsets=offsets.astype(np.int32), **fields)
+        node = cls(shape=table.shape, offsets=offsets_through(lines, table[anchor]), **fields)
         return node if np.array_equal(node.table, table) else None
 
     @property

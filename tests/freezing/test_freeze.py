@@ -4,7 +4,7 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
-from random_networks import float_network
+from random_networks import Lambda, float_network
 from torch import nn
 from torch.nn.utils import prune
 
@@ -125,15 +125,6 @@ def test_a_users_quantizer_trains_freezes_and_exports(blobs, tmp_path):
     np.testing.assert_allclose(found, packed(x), atol=1e-5)
 
 
-class Lambda(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 class Band(Sign):
     def quantize(self, x):
         return super().quantize(1 - x.abs())
@@ -161,10 +152,14 @@ def hooked():
         lambda: Clamping(8, 8),
         hooked,
         lambda: Lambda(lambda x: x if x.sum() > 0 else -x),
-        lambda: Lambda(lambda x: x * x),
+        lambda: Lambda(lambda x: x @ x.T),
         lambda: Lambda(lambda x: x - x.mean(0)),
-        lambda: Lambda(lambda x: x[:, :4]),
+        lambda: Lambda(lambda x: x[:4]),
         lambda: Lambda(lambda x: x.view(-1, 4)),
+        lambda: Lambda(lambda x: x.flip(0)),
+        lambda: Lambda(lambda x: x.view(-1, 4, 2).transpose(0, 1)),
+        lambda: Lambda(lambda x: x.view(-1, 4, 2) * x[:, :2]),
+        lambda: Lambda(lambda x: x + torch.arange(4.0)[:, None]),
         lambda: Lambda(lambda x: nn.functional.dropout(x, 0.5)),
         lambda: Lambda(lambda x: x / x.size(0)),
     ],

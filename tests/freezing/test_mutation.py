@@ -56,6 +56,14 @@ def accumulating(net, x, y):
     return total
 
 
+def assigning(net, x, y):
+    early = y[:, 2:7]
+    y[:, :4] += x[:, 4:]
+    y[:, 6:7] = 2
+    y[..., 5::2] = x[:, :1]
+    return y + functional.pad(early, (1, 2))
+
+
 def reshaping(net, x, y):
     y.unsqueeze_(2)
     return y.mean(2)
@@ -67,6 +75,14 @@ def reshaping(net, x, y):
         through_another_name,
         accumulating,
         reshaping,
+        assigning,
+        lambda net, x, y: (y[:, :4].zero_(), y)[-1],
+        lambda net, x, y: (y.view(-1, 2, 4)[:, 1, 1:3].tanh_(), y)[-1],
+        lambda net, x, y: (halves := y.chunk(2, 1), halves[0].relu_(), y.mul_(3), torch.cat(halves[::-1], 1))[-1],
+        lambda net, x, y: (wide := y[:, :1].expand(-1, 8), y.relu_(), wide * x)[-1],
+        lambda net, x, y: (turned := y.view(-1, 2, 4).transpose(1, 2), turned.reshape(-1, 8).relu_(), y)[-1],
+        lambda net, x, y: (turned := y.view(-1, 2, 4).transpose(1, 2), turned.relu_(), y)[-1],
+        lambda net, x, y: (y[:, [0, 1]].relu_(), y.flip(1).relu_(), y)[-1],
         lambda net, x, y: (y.add_(x), y)[-1],
         lambda net, x, y: (y.sub_(x, alpha=0.3).mul_(2).clamp_(-1, 1).neg_(), y)[-1],
         lambda net, x, y: (x.mul_(3), x + y)[-1],
@@ -104,6 +120,11 @@ def test_random_programs_of_views_and_writes(seed):
             steps = [a.clone, a.relu_, a.tanh, a.neg_, a.detach, lambda a=a: net.views(a).flatten(1)]
             steps += [partial(step, a) for step in (net.relu, net.doubling, net.first)]
             steps += [partial(step, a, b.clone()) for step in (operator.iadd, operator.isub, operator.add)]
+            part, other = (pick([slice(0, 4), slice(3, 7), slice(0, 8, 2)]) for _ in range(2))
+            steps += [lambda a=a, b=b, part=part, other=other: (a[:, part].add_(b[:, other].clone()), a)[-1]] * 2
+            steps += [
+                lambda a=a, part=part: (net.doubling(a[:, part]), a.view(-1, 2, 4).transpose(1, 2).flatten(1))[-1]
+            ]
             tensors.append(pick(steps)())
         return sum(tensors)
 
@@ -117,7 +138,7 @@ def test_random_programs_of_views_and_writes(seed):
     [
         (lambda net, x, y: (torch.tanh(y, out=net.store), x)[-1], "constant tensor"),
         (lambda net, x, y: net.clamping(y) + y, "'clamping'.*in place"),
-        (lambda net, x, y: (y[:, :4].zero_(), y)[-1], "getitem"),
+        (lambda net, x, y: (operator.setitem(y, (slice(None), [1, 2]), 0), y)[-1], "not a slice"),
         (lambda net, x, y: (y.data.mul_(2), y)[-1], "getattr"),
         (lambda net, x, y: (y.masked_fill_(y > 99, 0), y)[-1], "no frozen form"),
         (lambda net, x, y: y + x if isinstance(y, torch.Tensor) else y, "does not give its output"),

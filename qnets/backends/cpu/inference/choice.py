@@ -1,18 +1,20 @@
 """Which kernel runs a product."""
 
 import math
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from qnets.backends.cpu.kernels.steps import round_up
 from qnets.backends.cpu.kernels.target import CPU, TARGET
-from qnets.graph import Conv, Graph, Product, Reshape, Value
-from qnets.levels import is_whole
+from qnets.graph import Conv, Graph, Node, Product, Reshape, Value
+from qnets.levels import is_signs, is_whole
 
 MOST_PASSES = 16  # input planes × weight planes, past which floats are quicker
 MOST_BITS = 2**22  # in all passes over a patch: a tile's partial sums reach four times this, and must stay exact
 PASSES_OF_INT8 = 8  # on bits, that take as long as one on int8
+TILE_CHANNELS = 64
 MANY_WEIGHTS = 2**16  # a dense layer of this many floats waits on memory
 # Time by bits of a weight, where floats take 1. AMD's cores permute and add beside their multipliers.
 LOOKUP_TIME = {1: 0.55, 2: 0.8} if TARGET.name == "avx512" and CPU.startswith("znver") else {}
@@ -33,6 +35,8 @@ def kernel_for(graph: Graph, node: Product) -> Literal["bits", "int8", "lookup",
     depth, channels = node.weight[0].size, len(node.weight) // getattr(node, "groups", 1)
     padded = round_up(depth, 32 // grid.bits) if grid else 0
     takes_int8 = grid and byte_zero(graph, node) is not None and padded / 4 + 8 < depth  # 8 for a row's fixed costs
+    if is_depthwise(node) and is_signs(x.levels) and is_whole(node.levels) and len(node.weight) == x.channels:
+        return "bits"
     if runs_on_bits(node, x) and not (takes_int8 and _passes(node, x) > PASSES_OF_INT8):
         return "bits"
     if takes_int8:
@@ -88,5 +92,19 @@ def _passes(node: Product, x: Value) -> float:
 
 
 def is_depthwise(node: Product) -> bool:
-    """Such a layer has no channels to fill a word with, so it runs on vectors of floats."""
+    """Such a layer has no channels to fill a word with, so it sums vectors of floats."""
     return isinstance(node, Conv) and node.groups > 1 and node.weight.shape[1] == 1
+
+
+def with_wider_groups(node: Node, x: Value) -> Node:
+    """A convolution on bits whose narrow groups are merged, with zeros between them, until they fill a tile."""
+    if not (isinstance(node, Conv) and is_signs(node.levels) and runs_on_bits(node, x)):
+        return node
+    inputs, outputs = node.weight.shape[1], len(node.weight) // node.groups
+    merged = max(n for n in range(1, max(1, TILE_CHANNELS // max(inputs, outputs)) + 1) if node.groups % n == 0)
+    if merged == 1:
+        return node
+    is_own = np.arange(len(node.weight))[:, None] // outputs % merged == np.arange(merged * inputs) // inputs
+    ones = [1] * len(node.window.kernel)
+    values = np.tile(node.weight_values, (1, merged, *ones)) * is_own.reshape(*is_own.shape, *ones)
+    return replace(node, weight=(values + 1).astype(np.uint8), levels=(-1.0, 0.0, 1.0), groups=node.groups // merged)

@@ -1,12 +1,20 @@
 """What the CPU adds to the fusion: which values stay as planes of bits."""
 
 from qnets import fusion
-from qnets.backends.cpu.inference.choice import kernel_for
+from qnets.backends.cpu.inference.choice import is_depthwise, kernel_for
 from qnets.backends.cpu.kernels.steps import MAX_POOLED
 from qnets.fusion import Chain, tail_of
-from qnets.graph import Conv, Graph, Product, Reshape, Threshold
+from qnets.graph import Activation, Conv, Graph, Product, Reshape, Threshold
 
 __all__ = ["Chain", "Fusion", "tail_of"]
+
+
+ON_VECTORS = ("sigmoid", "silu", "hardsigmoid", "hardswish")  # activations that can follow a tail in its step
+
+
+def steps_of(node: Product) -> int:
+    """One for each group, unless it is depthwise."""
+    return 1 if is_depthwise(node) else getattr(node, "groups", 1)
 
 
 class Fusion(fusion.Fusion):
@@ -29,12 +37,16 @@ class Fusion(fusion.Fusion):
             packed if isinstance(node, Threshold) and node.repeat == 1 and self._only_as_bits(packed, packed) else None
         )
 
+    def activation_after(self, number: int) -> int | None:
+        reader, node = self._only_reader(number)
+        return reader if isinstance(node, Activation) and node.kind in ON_VECTORS else None
+
     def _only_as_bits(self, number: int, packed: int) -> bool:
         def wants_bits(reader: int) -> bool:
             node = self.maker(reader)
             if isinstance(node, Reshape) and number == packed:
                 return self._only_as_bits(reader, packed)
-            if not isinstance(node, Product) or getattr(node, "groups", 1) > 1:
+            if not isinstance(node, Product) or steps_of(node) > 1:
                 return False
             return self.takes_bits(node) and self.read_by(node) == packed
 

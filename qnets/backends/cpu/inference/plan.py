@@ -1,22 +1,24 @@
 """From a graph to the steps that the kernels run.
 
-Planning goes in the graph's order, but a threshold becomes a step only when something reads it, as bits or as floats.
+Planning goes in the graph's order, but a threshold or a map becomes a step only when it is read, as bits or as floats.
 """
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from qnets.backends.cpu.inference import weights
+from qnets.backends.cpu.inference import orders, weights
 from qnets.backends.cpu.inference.arena import Buffer, place
-from qnets.backends.cpu.inference.choice import byte_zero, is_depthwise, kernel_for
-from qnets.backends.cpu.inference.fusion import Chain, Fusion, tail_of
+from qnets.backends.cpu.inference.choice import byte_zero, is_depthwise, kernel_for, with_wider_groups
+from qnets.backends.cpu.inference.fusion import ON_VECTORS, Chain, Fusion, steps_of, tail_of
+from qnets.backends.cpu.kernels.depthwise import depthwise_fields
 from qnets.backends.cpu.kernels.product import CHUNK, float_fields, scratch_bytes
 from qnets.backends.cpu.kernels.steps import Kind, bit_bytes, make_step
-from qnets.graph import Activation, Conv, Graph, Join, Node, Pool, Product, Reshape, Threshold, Value, Window
+from qnets.graph import Activation, Constant, Conv, Graph, Join, Node, Pool, Product, Remap, Reshape, Threshold, Value
 from qnets.window import Geometry
 
 CACHE_BYTES = 2**18  # images run together while their values fit in this
@@ -35,6 +37,7 @@ class Plan:
     """
 
     def __init__(self, graph: Graph) -> None:
+        graph = replace(graph, nodes=tuple(with_wider_groups(n, graph.values[n.inputs[0]]) for n in graph.nodes))
         self.graph, self.fusion = graph, Fusion(graph)
         self._fused: set[int] = set()
         self.microseconds = 0.0
@@ -46,7 +49,7 @@ class Plan:
         size = graph.values[0].size
         self._flat_input = self._add(Kind.INPUT, Buffer(size, 4), Buffer(size, 4), chunk=2**16)
         for number, node in enumerate(graph.nodes, 1):
-            if not isinstance(node, Threshold | Reshape) and number not in self._fused:
+            if not isinstance(node, Threshold | Reshape | Remap) and number not in self._fused:
                 self._plan(number, node)
         result = graph.values[-1]
         flat = self._reshaped(self.floats(len(graph.nodes)), result.shape, (result.size,))
@@ -57,7 +60,7 @@ class Plan:
         ends = [draft[end] for draft in self._drafts for end in ("source", "other", "target")]
         buffers = list(dict.fromkeys(buffer for buffer, _ in ends[2:-1]))  # all but the caller's input and output
         self.at_once = max(1, min(MOST_AT_ONCE, CACHE_BYTES // place(buffers, 1)))
-        self.arena_bytes = place(buffers, self.at_once) + 128  # for aligning the start, and for vectors that overrun
+        self.arena_bytes = place(buffers, self.at_once) + 384  # for aligning the start, and for vectors that overrun
         self.scratch_bytes = max(
             scratch_bytes(draft.get("patch_stride", 0), draft["kind"] <= Kind.MASKED_PRODUCT) for draft in self._drafts
         )
@@ -97,6 +100,8 @@ class Plan:
             if isinstance(node, Threshold):
                 fields = weights.level_fields(node) | _rows_of(value)
                 made = self._add(Kind.LEVELS, self._compared(node), _floats_for(value), **fields)
+            elif isinstance(node, Remap):
+                made = self._gathered(node.inputs[0], node.table, node.fill)
             elif node and (source := self.fusion.before_reshapes(number)):
                 made = self._reshaped(self.floats(source), self.graph.values[source].shape, value.shape)
             else:
@@ -108,6 +113,8 @@ class Plan:
         """Some channels of a quantized value as planes of bits."""
         if (number, start, stop) not in self._bits:
             value, node = self.graph.values[number], self.fusion.maker(number)
+            if isinstance(node, Remap) and (moved := self._moved_bits(node, value, start, stop)):
+                return self._bits.setdefault((number, start, stop), moved)
             if isinstance(node, Threshold):
                 source, thresholds, falling = self._compared(node), node.thresholds, node.falling
             else:
@@ -118,6 +125,15 @@ class Plan:
             fields.update(read=4 * start, chunk=CHUNK)
             self._bits[number, start, stop] = self._add(Kind.PACK, source, target, **fields)
         return self._bits[number, start, stop]
+
+    def _moved_bits(self, node: Remap, y: Value, start: int, stop: int) -> Buffer | None:
+        """Rows of bits are copied as they are, if the map changes neither the channels nor the levels."""
+        x = self.graph.values[node.inputs[0]]
+        if x.levels != y.levels or (window := orders.positions_read(node, x)) is None:
+            return None
+        padding = weights.level_bits(node.fill, y.levels, stop - start)
+        source, target = self.bits(node.inputs[0], start, stop), _bits_for(y, stop - start)
+        return self._add(Kind.SHUFFLE, source, target, window=window, padding=padding, channels=1)
 
     def bytes(self, number: int, zero: int) -> Buffer:
         """A value of whole numbers, less `zero`, as int8."""
@@ -133,44 +149,58 @@ class Plan:
         """A value with each channel `times` times over."""
         if times == 1:  # the usual case, which need not build a table only to find that it changes nothing
             return self.floats(number)
-        return self._shuffled(self.floats(number), np.arange(self.graph.values[number].size).repeat(times))
+        return self._gathered(number, _indices(self.graph.values[number].shape).repeat(times, 0))
 
     def _reshaped(self, source: Buffer, old: tuple[int, ...], new: tuple[int, ...]) -> Buffer:
-        stored_at = np.arange(math.prod(old)).reshape(-1, old[0]).T
-        return self._shuffled(source, stored_at.reshape(new[0], -1).T.ravel())
-
-    def _shuffled(self, source: Buffer, order: np.ndarray) -> Buffer:
-        size = source.positions * source.stride // 4
-        if np.array_equal(order, np.arange(size)):
+        if old[0] == new[0] or {old[0], new[0]} <= {1, math.prod(old)}:  # they are stored alike
             return source
-        return self._add(
-            Kind.SHUFFLE, source, Buffer(len(order), 4), window=order.astype(np.int32), source_positions=size
-        )
+        return self._shuffled(source, orders.stored_order(_indices(new), old))
+
+    def _gathered(self, number: int, table: np.ndarray, fill: float = 0.0) -> Buffer:
+        """The flat elements of a value that a table picks, with `fill` for −1."""
+        source = self.floats(number) if number else self._flat_input
+        value = self.graph.values[number]
+        return self._shuffled(source, orders.stored_order(table, value.shape if number else (value.size,)), fill)
+
+    def _shuffled(self, source: Buffer, order: np.ndarray, fill: float = 0.0) -> Buffer:
+        runs, size = orders.as_runs(order), source.positions * source.stride // 4
+        fields: dict[str, Any] = {
+            "window": runs[:, 0].astype(np.int32),
+            "padding": np.full(runs.shape[1], fill, np.float32),
+        }
+        target = Buffer(len(runs), 4 * runs.shape[1])
+        return self._add(Kind.SHUFFLE, source, target, source_positions=size, source_stride=4, **fields)
 
     def _plan(self, number: int, node: Node) -> None:
-        x, y = self.graph.values[node.inputs[0]], self.graph.values[number]
+        y = self.graph.values[number]
         match node:
-            case Conv() if is_depthwise(node):
-                source = self._repeated(node.inputs[0], y.channels // x.channels)
-                taps = node.weight_values.reshape(y.channels, -1).T
-                self._pool(number, Kind.WEIGHTED_POOL, source, node.window, node.pad_value, weights=taps, divisor=1)
             case Product():
                 self._product(number, node)
-            case Pool(kind="max"):
-                self._pool(number, Kind.MAX_POOL, self.floats(node.inputs[0]), node.window, -np.inf, divisor=1)
-            case Pool(kind="mean"):
-                count = math.prod(node.window.kernel)
-                self._pool(number, Kind.WEIGHTED_POOL, self.floats(node.inputs[0]), node.window, 0, divisor=count)
+            case Pool(kind="max" | "mean"):
+                self._pool(number, node)
+            case Constant():
+                numbers, target = np.moveaxis(node.numbers, 0, -1), Buffer(1, 4 * y.size)
+                self._floats[number] = self._add(Kind.CONSTANT, target, target, weights=numbers)
+            case Join(kind="multiply" | "divide"):
+                self._combine(number, node)
             case Join(kind="concat"):
                 self._concatenate(number, node)
             case Activation(kind="divide"):
                 self._map(node, Chain(number), partial(weights.division_fields, node))
+            case Activation() if node.kind in ON_VECTORS:
+                self._map(node, Chain(number), lambda _: {}, Kind[node.kind.upper()])
             case Activation() if not tail_of(node):
                 source = self.floats(node.inputs[0])
                 self._floats[number] = self._add(Kind[node.kind.upper()], source, _floats_for(y), **_rows_of(y))
             case _ if tail_of(node):
                 chain = self._chain(node.inputs[0], number, number)
-                self._map(node, chain, partial(weights.tail_fields, chain, y.channels))
+                fields_for, kind = partial(weights.tail_fields, chain, y.channels), Kind.MAP
+                if (last := self.fusion.activation_after(chain.end)) and isinstance(
+                    after := self.fusion.maker(last), Activation
+                ):
+                    chain.end, kind = last, Kind[after.kind.upper()]
+                    self._fused.add(last)
+                self._map(node, chain, fields_for, kind)
             case _:
                 raise ValueError(f"the engine does not know {node.operation}")
 
@@ -182,25 +212,44 @@ class Plan:
             written += part.channels
         self._floats[number] = target
 
-    def _map(self, node: Node, chain: Chain, fields_for: Callable[[int], dict[str, Any]]) -> None:
+    def _map(
+        self, node: Node, chain: Chain, fields_for: Callable[[int], dict[str, Any]], kind: Kind = Kind.MAP
+    ) -> None:
         """A chain of pointwise nodes. Several rows are taken as one where that fills the vectors."""
         y = self.graph.values[chain.end]
         merged = 1 if y.channels % 16 == 0 else math.gcd(y.positions, 16)
         target = Buffer(y.positions // merged, 4 * y.channels * merged)
         source, other = self.floats(node.inputs[0]), None if chain.added is None else self.floats(chain.added)
         fields = fields_for(merged)
-        self._floats[chain.end] = self._add(Kind.MAP, source, target, other, source_stride=target.stride, **fields)
+        self._floats[chain.end] = self._add(kind, source, target, other, source_stride=target.stride, **fields)
 
-    def _pool(self, number: int, kind: Kind, source: Buffer, window: Window, fill: float, **fields: Any) -> None:
-        x, y = self.graph.values[self.graph.nodes[number - 1].inputs[0]], self.graph.values[number]
-        table = window.table(x.shape[1:])
+    def _combine(self, number: int, node: Join) -> None:
+        """A second value that is neither whole nor one number for each channel is first expanded."""
+        y, second = self.graph.values[number], self.graph.values[node.inputs[1]]
+        if second.channels == y.channels and second.positions in (1, y.positions):
+            other, positions = self.floats(node.inputs[1]), second.positions
+        else:
+            other, positions = (
+                self._gathered(node.inputs[1], np.broadcast_to(_indices(second.shape), y.shape)),
+                y.positions,
+            )
+        kind, source = Kind[node.kind.upper()], self.floats(node.inputs[0])
+        self._floats[number] = self._add(kind, source, _floats_for(y), other, other_positions=positions, **_rows_of(y))
+
+    def _pool(self, number: int, node: Pool) -> None:
+        x, y = self.graph.values[node.inputs[0]], self.graph.values[number]
+        table, is_max = node.window.table(x.shape[1:]), node.kind == "max"
         self.microseconds += y.size * table.shape[-1] / 10_000
-        fields.update(window=table, taps=table.shape[-1], padding=np.full(y.channels, fill, np.float32))
-        fields.update(source_positions=x.positions, **_rows_of(y))
-        self._floats[number] = self._add(kind, source, _floats_for(y), **fields)
+        fields = {"window": table, "taps": table.shape[-1], "divisor": 1 if is_max else table.shape[-1]}
+        fields |= {
+            "padding": np.full(y.channels, -np.inf if is_max else 0, np.float32),
+            "source_positions": x.positions,
+        }
+        kind, source = Kind.MAX_POOL if is_max else Kind.MEAN_POOL, self.floats(node.inputs[0])
+        self._floats[number] = self._add(kind, source, _floats_for(y), **fields | _rows_of(y))
 
     def _product(self, number: int, node: Product) -> None:
-        index, groups, pad_value = self.fusion.read_by(node), getattr(node, "groups", 1), getattr(node, "pad_value", 0)
+        index, groups, pad_value = self.fusion.read_by(node), steps_of(node), getattr(node, "pad_value", 0)
         x, kernel = self.graph.values[index], kernel_for(self.graph, node)
         made, pool = self.fusion.pool_after(number)
         if isinstance(node, Conv):
@@ -214,9 +263,15 @@ class Plan:
         target = _bits_for(y, y.channels) if packed else _floats_for(y)
         target.overwrites = other if kernel == "bits" else None  # adding in place keeps a large image in the cache
 
-        parts = node.weight_values if kernel == "float" else node.weight
-        for group, part in enumerate(parts.reshape(groups, y.channels // groups, inputs, -1)):
-            if kernel == "bits":
+        parts = node.weight_values if kernel == "float" or is_depthwise(node) else node.weight
+        for group, part in enumerate(
+            parts.reshape(groups, y.channels // groups, 1 if is_depthwise(node) else inputs, -1)
+        ):
+            if is_depthwise(node):
+                source = self.bits(index, 0, inputs) if kernel == "bits" else self._repeated(index, len(part) // inputs)
+                fields = depthwise_fields(part[:, 0], table, pad_value, x.levels if kernel == "bits" else ())
+                fields.update({} if kernel == "bits" else _rows_of(y), source_positions=x.positions)
+            elif kernel == "bits":
                 source = self.bits(index, group * inputs, (group + 1) * inputs)
                 fields = weights.bit_fields(part, node.levels, table, x.levels, pad_value)
             else:
@@ -244,6 +299,10 @@ class Plan:
         chain = self.fusion.chain(source, first, lambda other: other < planning or other in self._floats)
         self._fused.update(chain.numbers)
         return chain
+
+
+def _indices(shape: tuple[int, ...]) -> np.ndarray:
+    return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
 
 
 def _floats_for(value: Value) -> Buffer:

@@ -67,6 +67,11 @@ def threshold_fields(thresholds: np.ndarray, falling: np.ndarray) -> dict[str, A
     return {"thresholds": lanes, "falling": _packed(falling[None]), "planes": len(thresholds), "channels": len(falling)}
 
 
+def level_bits(number: float, levels: tuple[float, ...], channels: int) -> np.ndarray:
+    """A row of planes of bits in which each channel holds this level."""
+    return _packed(np.repeat(np.float32(number) >= np.array(levels[1:], np.float32)[:, None], channels, 1))
+
+
 def tail_fields(chain: Chain, channels: int, repeats: int = 1) -> dict[str, Any]:
     """For rows that hold the channels `repeats` times over."""
     numbers = np.zeros((4, channels), np.float32)

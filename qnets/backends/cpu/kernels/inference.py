@@ -6,6 +6,7 @@ import numpy as np
 from numba import from_dtype, types
 
 from qnets.backends.cpu.kernels import levels, maps_and_pools
+from qnets.backends.cpu.kernels.depthwise import depthwise
 from qnets.backends.cpu.kernels.jit import inlined, kernel, routine
 from qnets.backends.cpu.kernels.product import multiply, pack
 from qnets.backends.cpu.kernels.steps import STEP, Kind
@@ -33,6 +34,8 @@ def _run_step(step: Any, source: int, other: int, target: int, first: int, count
     kind = step.kind
     if kind <= Kind.FLOAT_PRODUCT:
         multiply(step, source, other, target, first, count, scratch)
+    elif kind <= Kind.DEPTHWISE_ON_BITS:
+        depthwise(step, source, other, target, first, count, scratch)
     elif kind == Kind.INPUT:
         return _take_input(source + 4 * first, target + 4 * first, count)
     elif kind == Kind.PACK:
@@ -50,11 +53,15 @@ def _run_step(step: Any, source: int, other: int, target: int, first: int, count
         levels.as_floats(step, source, target, first, count)
     elif kind == Kind.BYTES:
         levels.as_bytes(step, source, target, first, count)
-    elif kind <= Kind.WEIGHTED_POOL:
+    elif kind <= Kind.MEAN_POOL:
         maps_and_pools.pool(step, source, target, first, count)
     elif kind == Kind.SHUFFLE:
         maps_and_pools.shuffle(step, source, target, first, count)
-    elif kind == Kind.MAP:
+    elif kind == Kind.CONSTANT:
+        maps_and_pools.constant(step, target, first, count)
+    elif kind <= Kind.DIVIDE:
+        maps_and_pools.combine(step, source, other, target, first, count)
+    elif kind <= Kind.HARDSWISH:
         maps_and_pools.map_vectors(step, source, other, target, first, count)
     else:
         maps_and_pools.map_scalars(step, source, target, first, count)

@@ -5,12 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from qnets.backends.cpu.kernels.jit import routine
+from qnets.backends.cpu.kernels.jit import F32, I32, Value, primitive, routine, vector_of
 from qnets.backends.cpu.kernels.steps import Kind, Tail
-from qnets.backends.cpu.kernels.vectors import LANES, floats_at, fma, ints_at, load, splat, store_first, where_above
+from qnets.backends.cpu.kernels.vectors import (
+    LANES,
+    floats_at,
+    fma,
+    ints_at,
+    load,
+    masks_at,
+    splat,
+    store,
+    store_first,
+    vector,
+    where_above,
+)
 
 # Numba has no & for enums.
 _AFFINE, _ADD, _PRELU, _CLIP, _DIVIDE = map(int, (Tail.AFFINE, Tail.ADD, Tail.PRELU, Tail.CLIP, Tail.DIVIDE))
+_ROUNDER = 1.5 * 2**23  # adding this rounds a float32 to a whole number
+_LN_2 = float(np.float32(math.log(2)))
 
 
 @routine
@@ -32,19 +46,61 @@ def through_tail(x: Any, tail: int, numbers: int, c: int, other_row: int) -> Any
     return x
 
 
+@primitive(vector)
+def _power_of_two(shifted: Value) -> Value:
+    """2ⁿ, from the float n + `_ROUNDER`, whose lowest bits are n."""
+    bits = shifted.emit("bitcast", shifted, vector_of(I32, LANES))
+    return bits.emit("bitcast", (bits + 127) << 23, vector_of(F32, LANES))
+
+
+@routine
+def _clipped(x: Any, low: float, high: float) -> Any:
+    x = where_above(splat(low), x, splat(low), x)
+    return where_above(x, splat(high), splat(high), x)
+
+
+@routine
+def _exp(x: Any) -> Any:
+    """2ⁿ·exp(r), with |r| ≤ ln(2) / 2, where Taylor's series of degree 7 is right to rounding."""
+    x = _clipped(x, -87.0, 87.0)
+    shifted = fma(x, splat(1 / math.log(2)), splat(_ROUNDER))
+    n = shifted - splat(_ROUNDER)
+    r, y = fma(n, splat(_LN_2 - math.log(2)), fma(n, splat(-_LN_2), x)), splat(1 / 5040)
+    for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        y = fma(y, r, splat(coefficient))
+    return y * _power_of_two(shifted)
+
+
 @routine
 def map_vectors(step: Any, source: int, other: int, target: int, first: int, count: int) -> None:
-    """The tail alone, which with no flags is a copy."""
-    channels, tail, numbers = step.channels, step.tail, step.numbers
+    """The tail, which with no flags is a copy; then, unless the kind is MAP, that activation."""
+    kind, channels, tail, numbers = step.kind, step.channels, step.tail, step.numbers
     for row in range(first, first + count):
         at, to = row * step.source_stride, target + row * step.target_stride
         for c in range(0, channels, LANES):
-            store_first(to + 4 * c, through_tail(load(source + at + 4 * c), tail, numbers, c, other + at), channels - c)
+            x = through_tail(load(source + at + 4 * c), tail, numbers, c, other + at)
+            if kind >= Kind.HARDSIGMOID:
+                gate = _clipped(x + splat(3.0), 0.0, 6.0)
+                x = (x * gate if kind == Kind.HARDSWISH else gate) / splat(6.0)
+            elif kind >= Kind.SIGMOID:
+                x = (x if kind == Kind.SILU else splat(1.0)) / (splat(1.0) + _exp(splat(0.0) - x))
+            store_first(to + 4 * c, x, channels - c)
+
+
+@routine
+def combine(step: Any, source: int, other: int, target: int, first: int, count: int) -> None:
+    """The product or the quotient of two values."""
+    channels, stride, is_gate = step.channels, step.source_stride, step.other_positions == 1
+    for row in range(first, first + count):
+        at, beside = row * stride, other + (row // step.positions if is_gate else row) * stride
+        for c in range(0, channels, LANES):
+            x, y = load(source + at + 4 * c), load(beside + 4 * c)
+            store_first(target + at + 4 * c, x * y if step.kind == Kind.MULTIPLY else x / y, channels - c)
 
 
 @routine
 def map_scalars(step: Any, source: int, target: int, first: int, count: int) -> None:
-    """The smooth activations, which are rare in a quantized network."""
+    """The other smooth activations, which are rare in a quantized network."""
     for row in range(first, first + count):
         x, y = floats_at(source + row * step.source_stride), floats_at(target + row * step.target_stride)
         peak, total, c = -np.inf, 0.0, 0
@@ -59,17 +115,15 @@ def map_scalars(step: Any, source: int, target: int, first: int, count: int) -> 
                 y[c] = value * math.erfc(-value / math.sqrt(2)) / 2
             elif step.kind == Kind.SOFTMAX:
                 y[c] = math.exp(value - peak) / total
-            elif step.kind == Kind.LOG_SOFTMAX:
-                y[c] = value - peak - math.log(total)
             else:
-                y[c] = (value if step.kind == Kind.SILU else 1.0) / (1 + math.exp(-value))
+                y[c] = value - peak - math.log(total)
 
 
 @routine
 def pool(step: Any, source: int, target: int, first: int, count: int) -> None:
-    """Each channel's maximum over a window, or its weighted sum: a mean pool or a depthwise convolution."""
+    """Each channel's maximum over a window, or its mean."""
     window, taps, channels, is_max = ints_at(step.window), step.taps, step.channels, step.kind == Kind.MAX_POOL
-    stride, weights, padding = step.source_stride, step.weights, step.padding
+    stride, padding = step.source_stride, step.padding
     image, position = divmod(first, step.positions)
     for row in range(first, first + count):
         rows = source + image * step.source_positions * stride
@@ -78,21 +132,42 @@ def pool(step: Any, source: int, target: int, first: int, count: int) -> None:
             for tap in range(taps):
                 read = window[position * taps + tap]
                 x = load((padding if read < 0 else rows + read * stride) + 4 * c)
-                if is_max:
-                    y = where_above(x, y, x, y)
-                else:
-                    y = fma(x, load(weights + 4 * (tap * channels + c)), y) if weights else x + y
+                y = where_above(x, y, x, y) if is_max else x + y
             store_first(target + row * step.target_stride + 4 * c, y / splat(step.divisor), channels - c)
         image, position = (image + 1, 0) if position + 1 == step.positions else (image, position + 1)
 
 
 @routine
+def _copy(to: int, source: int, count: int) -> None:
+    """Exactly `count` bytes, which is even."""
+    if count < 4 * LANES:
+        for index in range(count // 2):
+            masks_at(to)[index] = masks_at(source)[index]
+        return
+    for at in range(0, count, 4 * LANES):
+        at = min(at, count - 4 * LANES)
+        store(to + at, load(source + at))
+
+
+@routine
 def shuffle(step: Any, source: int, target: int, first: int, count: int) -> None:
-    """Any reordering within an image. A row is one element, and `window` holds the one that it reads."""
+    """Any map within an image, of floats or of bits. `window` holds where each row begins, in source rows."""
+    table, size, stride, padding = ints_at(step.window), step.target_stride, step.source_stride, step.padding
     image, start = divmod(first, step.positions)
     while count:
-        x, y = floats_at(source + 4 * image * step.source_positions), floats_at(target + 4 * image * step.positions)
-        table, stop = ints_at(step.window), min(step.positions, start + count)
-        for element in range(start, stop):
-            y[element] = x[table[element]]
+        x, y = source + image * step.source_positions * stride, target + image * step.positions * size
+        stop = min(step.positions, start + count)
+        if size == 4:
+            for row in range(start, stop):
+                ints_at(y)[row] = ints_at(padding if table[row] < 0 else x + table[row] * stride)[0]
+        else:
+            for row in range(start, stop):
+                _copy(y + row * size, padding if table[row] < 0 else x + table[row] * stride, size)
         image, start, count = image + 1, 0, count - (stop - start)
+
+
+@routine
+def constant(step: Any, target: int, first: int, count: int) -> None:
+    """Copies `weights`, which is one image's only row."""
+    for image in range(first, first + count):
+        _copy(target + image * step.target_stride, step.weights, step.target_stride)

@@ -123,7 +123,7 @@ def pack(step: Any, values: int, stride: int, rows: int, channel: int, stop: int
 
 
 @routine
-def _write_floats(
+def write_floats(
     step: Any, sums: int, first: int, count: int, channel: int, stop: int, target: int, other: int
 ) -> None:
     """Writes max(sums) through the step's tail. In training, `other` receives which window of the pool it came from."""
@@ -228,4 +228,4 @@ def multiply(step: Any, source: int, other: int, target: int, first: int, count:
         if step.planes:
             pack(step, sums, SUMS_STRIDE, count, channel, stop, target + first * step.target_stride)
         else:
-            _write_floats(step, sums, first, count, channel, stop, target, other)
+            write_floats(step, sums, first, count, channel, stop, target, other)

@@ -21,17 +21,24 @@ class Kind(IntEnum):
     BYTE_PRODUCT = auto()
     LOOKUP_PRODUCT = auto()
     FLOAT_PRODUCT = auto()
+    DEPTHWISE = auto()
+    DEPTHWISE_ON_BITS = auto()
     INPUT = auto()
     PACK = auto()
     BYTES = auto()
     LEVELS = auto()
     MAX_POOL = auto()
-    WEIGHTED_POOL = auto()
+    MEAN_POOL = auto()
     SHUFFLE = auto()
+    CONSTANT = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
     MAP = auto()
-    TANH = auto()
     SIGMOID = auto()
     SILU = auto()
+    HARDSIGMOID = auto()
+    HARDSWISH = auto()
+    TANH = auto()
     GELU = auto()
     SOFTMAX = auto()
     LOG_SOFTMAX = auto()
@@ -56,6 +63,7 @@ _INTEGERS = {
     "source_stride": "bytes in a row of the source",
     "target_stride": "bytes in a row of the target",
     "source_positions": "rows of the source in one image",
+    "other_positions": "the same for a second factor: as many, or one for all of them",
     "positions": "rows of the target in one image",
     "channels": "channels written",
     "window": "address of int32 [position][pooled][tap]: the position read, or −1 for padding",

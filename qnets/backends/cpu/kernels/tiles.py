@@ -23,7 +23,7 @@ BIT_BLOCK = BIT_VECTORS * (WIDTH if BY_TABLE else WIDTH // 4)
 NIBBLES = 7  # in a step of the table tile
 STEP_BITS = 4 * NIBBLES if BY_TABLE else 32
 FLOAT_ROWS, FLOAT_BLOCK = TARGET.float_tile[0], TARGET.float_tile[1] * LANES
-SUMS_STRIDE = 4 * max(BIT_BLOCK, FLOAT_BLOCK)
+SUMS_STRIDE = 4 * max(BIT_BLOCK, FLOAT_BLOCK, 4 * LANES)  # the last is a depthwise block
 
 # For nibbles x and w, popcount(x ^ w) = 2·half(x, w) + parity(x) − parity(w), where half is 0, 1 or 2.
 # Entry [b, a][w] of the tables holds half(a, w) in its low four bits and half(b, w) in its high four.

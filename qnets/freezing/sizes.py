@@ -1,0 +1,57 @@
+"""Lowering at two sizes, which proves a graph right for others. A large image can then be lowered as a small one."""
+
+import contextlib
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from qnets.engine import PackedModel
+from qnets.freezing.lowering import lowered
+from qnets.graph import Graph, Node, Threshold, resizing
+from qnets.window import Shape
+
+SMALL, LARGE = 2**12, 2**14  # positions in an input
+USUAL_STRIDE = 32  # a multiple of most networks' total stride
+UNFIT = ValueError, RuntimeError, AssertionError  # what a model or a graph raises at a size that it does not take
+
+
+def graph_at_any_size(model: nn.Module, example: Tensor) -> Graph:
+    """The graph for the example's size, with its `size_step` if it has one."""
+    size = tuple(example.shape[2:])
+    if example[0, 0].numel() > LARGE:
+        least = round(SMALL ** (1 / len(size)))
+        small = tuple(min(length, least + (length - least) % USUAL_STRIDE) for length in size)
+        with contextlib.suppress(*UNFIT):
+            return PackedModel(_with_step(model, _cut(example, small))).resized(size).graph
+    return _with_step(model, example)
+
+
+def _with_step(model: nn.Module, example: Tensor) -> Graph:
+    graph, fits_other_sizes = lowered(model, [example])
+    if fits_other_sizes and (step := resizing.size_step(graph)):
+        # Each axis grows by another number of steps, so that none can be taken for another.
+        size = tuple((graph.input_shape[1:] + np.arange(1, len(step) + 1) * step).tolist())
+        with contextlib.suppress(*UNFIT):
+            guess, (truth, _) = resizing.resized(graph, size), lowered(model, [_cut(example, size)])
+            if len(guess.nodes) == len(truth.nodes) and all(map(_is_same, guess.nodes, truth.nodes)):
+                return replace(graph, size_step=step)
+    return graph
+
+
+def _cut(example: Tensor, size: Shape) -> Tensor:
+    """The middle of its first and last rows, tiled where they are too small."""
+    x = example[[0, -1]].cpu()
+    for axis, length in enumerate(size, 2):
+        x = x.index_select(axis, (torch.arange(length) + (x.shape[axis] - length) // 2) % x.shape[axis])
+    return x
+
+
+def _is_same(one: Node, other: Node) -> bool:
+    def equal(a: object, b: object) -> bool:
+        if isinstance(one, Threshold) and isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+            return a.shape == b.shape and np.allclose(a, b, atol=1e-3)  # the example bears on how ties are placed
+        return np.array_equal(a, b) if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else a == b
+
+    return type(one) is type(other) and all(map(equal, one.stored.values(), other.stored.values()))
