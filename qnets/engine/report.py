@@ -12,7 +12,7 @@ def report(graph: Graph) -> str:
     for node, y in zip(graph.nodes, graph.values[1:], strict=True):
         rows.append((_printable(node.name), _operation(node), _kernel(graph, node), y.shape, stored_bytes(node)))
         if isinstance(node, Product) and kernel_for(graph, node) in ("lookup", "float"):
-            floats.append(_printable(node.name))
+            floats.append(_printable(node.name) or "the model itself")
     kind = "8-bit pixels" if graph.pixels else "float32"
     nbytes = sum(row[-1] for row in rows)
     inputs, outputs = graph.input_parts or graph.input_shape, graph.output_parts or graph.values[-1].shape

@@ -160,12 +160,13 @@ def _ties(node: Product, example: Tensor, likely: dict[int, float]) -> Stage:
     """Moves a float sum onto a whole number over a likely denominator, or onto zero, if only rounding parts them."""
     gain = gains(torch.from_numpy(node.weight_values)).flatten()
     noise = noise_of(example.nan_to_num(0, 0, 0)).max()
+    grids = [(float(denominator), ROUNDING * size * gain) for denominator, size in likely.items()]
+    grids.append((2.0**-64, noise * gain))  # so coarse that zero is always nearest
 
     def apply(sums: Tensor) -> Tensor:
-        for denominator, size in likely.items():
-            nearest = (sums.double() * denominator).round() / denominator
-            is_near = (nearest - sums).abs() <= ROUNDING * size * along(gain, sums, 1)
-            sums = nearest.float().where(is_near, sums)
-        return sums.masked_fill(sums.abs() <= noise * along(gain, sums, 1), 0)
+        for denominator, reach in grids:
+            nearest = (sums * denominator).round() / denominator
+            sums = nearest.where((nearest - sums).abs() <= along(reach, sums, 1), sums)
+        return sums
 
-    return Stage(node.name, apply, TIES, by_channel=True)
+    return Stage(node.name, apply, TIES, sum(grids, ()), by_channel=True)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qnets.freezing.stages import FreezeError, Function, Stage, chained
+from qnets.freezing.stages import TIES, FreezeError, Function, Stage, chained
 from qnets.graph import Rounding, Threshold, Value, reference
 
 FLOAT_LIMIT = 2.0**60  # far enough out for any real value, and short of overflow in a batchnorm
@@ -76,18 +76,27 @@ def _as_rounding(node: Threshold, stages: tuple[Stage, ...], x: Value) -> Roundi
     probes = np.vstack([before, node.thresholds, ends]).clip(-limit, limit)
     expected = evaluate(chained(stages), torch.from_numpy(probes), x)
 
-    linear = [(*s.parameters, 1) if s.kind == "affine" else (1, 0, *s.parameters) for s in stages if s.is_linear]
+    ahead = [(row, stage.kind == TIES) for stage in stages for row in _rows_of(stage)]
+    linear, ties = [row for row, _ in ahead], tuple(index for index, (_, is_tie) in enumerate(ahead) if is_tie)
     spacing = (node.levels[-1] - node.levels[0]) / (len(node.levels) - 1)
     lowest = round(node.levels[0] / spacing)
     for last in (1 / spacing, 0, 1), (1, 0, spacing):
         rows = [torch.as_tensor(n).detach().float().flatten().expand(x.channels) for s in (*linear, last) for n in s]
         table = torch.stack(rows).view(-1, 3, x.channels).numpy()
-        found = Rounding(name=node.name, inputs=node.inputs, levels=node.levels, stages=table, lowest=lowest)
+        found = Rounding(name=node.name, inputs=node.inputs, levels=node.levels, stages=table, ties=ties, lowest=lowest)
         with contextlib.suppress(ValueError):  # numbers that the node cannot hold
             found.output(x)
             if np.allclose(np.take(node.levels, found.indices(probes)), expected, rtol=1e-6, atol=0):
                 return found
     return None
+
+
+def _rows_of(stage: Stage) -> list[tuple[Tensor | float, ...]]:
+    """As stages of a `Rounding`. An activation has none, which is right if the rounding's clip hides it."""
+    numbers = stage.parameters
+    if stage.kind == TIES:
+        return [(scale, reach, scale) for scale, reach in zip(numbers[::2], numbers[1::2], strict=True)]
+    return {"affine": [(*numbers, 1)], "divide": [(1, 0, *numbers)]}.get(stage.kind, [])
 
 
 def _numbers(keys: Tensor, whole: bool) -> Tensor:

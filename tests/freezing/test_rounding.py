@@ -70,7 +70,21 @@ def test_a_rounding_agrees_on_both_sides_of_every_step(quantizer, kind):
     torch.testing.assert_close(packed(x), model(x), rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize("change", [{"stages": np.zeros((1, 3, 2), np.float32)}, {"lowest": 0.5}, {"repeat": 2}])
+@pytest.mark.parametrize("scaling", [nn.Identity(), qnets.Normalize(0.1307, 0.3081)])
+def test_float_sums_are_moved_onto_their_ties_before_a_rounding(scaling, digits):
+    layer = QuantConv(1, 16, 3, batchnorm=False, bias=True, output_quantizer=DoReFa(8))
+    model, x = with_random_norms(scaling, layer), digits[1].x[:50] / 255
+    layer.bias.fill_(0.5 / 255)  # every sum of pixels, or of a plain background, is then halfway between two levels
+    packed = qnets.freeze(model, x)
+    assert kinds(packed) == [Rounding]
+    assert packed.graph.nodes[-1].ties
+    rows = slice(None) if isinstance(scaling, nn.Identity) else (..., 0, 0)
+    assert torch.equal(packed(x)[rows], model(x)[rows])
+
+
+@pytest.mark.parametrize(
+    "change", [{"ties": (1,)}, {"stages": np.zeros((1, 3, 2), np.float32)}, {"lowest": 0.5}, {"repeat": 2}]
+)
 def test_a_malformed_rounding_is_refused(change):
     node = Rounding(inputs=(0,), levels=(0, 1), stages=np.ones((1, 3, 2), np.float32))
     with pytest.raises(ValueError, match="not valid"):

@@ -55,9 +55,9 @@ def level_fields(node: Threshold) -> dict[str, Any]:
     fields = {"weights": levels, "gain": gaps.pop() if is_even else 0}
     if not isinstance(node, Rounding):
         return fields | threshold_fields(node.thresholds, node.falling)
-    numbers = np.stack([_by_vector(stage[[0, 1, 2, 2]], 1) for stage in node.stages])
-    tails = {"tail": Tail.AFFINE + Tail.DIVIDE, "numbers": numbers, "steps": len(numbers)}
-    return fields | tails | {"low": node.lowest, "planes": len(levels) - 1}
+    numbers = padded(node.stages, 1, 16).reshape(len(node.stages), 3, -1, 16).transpose(2, 0, 1, 3)
+    fields.update(numbers=numbers, steps=len(node.stages), ties=sum(1 << index for index in set(node.ties)))
+    return fields | {"low": node.lowest, "planes": len(levels) - 1}
 
 
 def threshold_fields(thresholds: np.ndarray, falling: np.ndarray) -> dict[str, Any]:

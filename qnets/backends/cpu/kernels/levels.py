@@ -3,12 +3,13 @@
 from typing import Any
 
 from qnets.backends.cpu.kernels.jit import routine
-from qnets.backends.cpu.kernels.maps_and_pools import through_tail
 from qnets.backends.cpu.kernels.vectors import (
     LANES,
     at_least,
     floats_at,
+    fma,
     load,
+    magnitude,
     masks_at,
     nearest,
     splat,
@@ -21,7 +22,7 @@ from qnets.backends.cpu.kernels.vectors import (
 
 @routine
 def as_floats(step: Any, source: int, target: int, first: int, count: int) -> None:
-    """Finds each level's index by thresholds, or by rounding what `steps` tails make of it.
+    """Finds each level's index by thresholds, or as a `Rounding` does, whose stages are in `numbers` by vector.
 
     `weights` holds the levels. Where they are `gain` apart, they are not looked up.
     """
@@ -34,7 +35,13 @@ def as_floats(step: Any, source: int, target: int, first: int, count: int) -> No
             x, index = load(at + 4 * c), zero
             if stages:
                 for stage in range(stages):
-                    x = through_tail(x, step.tail, step.numbers + 16 * stage * padded, c, at)
+                    own = step.numbers + 12 * (c * stages + stage * LANES)
+                    scale, shift, divisor = load(own), load(own + 4 * LANES), load(own + 8 * LANES)
+                    if step.ties >> stage & 1:
+                        tie = nearest(x * scale) / divisor
+                        x = where_above(magnitude(tie - x), shift, x, tie)
+                    else:
+                        x = fma(x, scale, shift) / divisor
                 x = nearest(x) - splat(step.low)
                 index = where_above(x, zero, where_above(x, top, top, x), zero)
             else:
