@@ -12,6 +12,7 @@ from .engine import PackedModel as PackedModel
 from .engine import load as load
 from .freezing import FreezeError as FreezeError
 from .freezing import freeze as freeze
+from .layers import Denormalize as Denormalize
 from .layers import FeatureQuantizer as FeatureQuantizer
 from .layers import L0Gate as L0Gate
 from .layers import Normalize as Normalize
@@ -48,5 +49,6 @@ from .quantizers import Ternary as Ternary
 from .training import History as History
 from .training import Teacher as Teacher
 from .training import accuracy as accuracy
+from .training import evaluate as evaluate
 from .training import predict as predict
 from .training import train_model as train_model

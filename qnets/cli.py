@@ -1,6 +1,7 @@
 """The `qnets` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
 import argparse
+import functools
 import itertools
 import re
 import sys
@@ -12,6 +13,7 @@ import qnets
 from qnets.files import check_writable, is_same_file, replacing
 
 DATA_SETS = ("mnist", "mnist-sample", "fashion-mnist", "cifar10")
+TABLE_EPOCHS = 60
 SUFFIXES = {"onnx": ".onnx", "qonnx": ".qonnx.onnx", "c": ".c", "rules": ".rules.txt"}
 
 
@@ -47,6 +49,22 @@ def _parser() -> argparse.ArgumentParser:
     options.add_argument("data", help=f"{', '.join(DATA_SETS)}, or a folder with a subfolder of images for each class")
     options.add_argument("--epochs", type=_positive, default=15)
     options.add_argument("--seed", type=int, default=0)
+    options = command(train, takes_model=False)
+    options.add_argument(
+        "data", help=f"{', '.join(DATA_SETS)}, a folder with a subfolder for each class, or a CSV file"
+    )
+    options.add_argument("--target", metavar="COLUMN", help="the column of a CSV file to predict")
+    options.add_argument("--task", choices=["classes", "regression"], help="what a target of whole numbers stands for")
+    options.add_argument("--ignore", action="append", metavar="COLUMN", help="a column that is no feature")
+    options.add_argument("--categorical", action="append", metavar="COLUMN", help="a column whose numbers are codes")
+    options.add_argument(
+        "--size", type=_positive, help="the side to which a folder's images are resized; by default 32"
+    )
+    options.add_argument("--epochs", type=_positive, help="by default 15, or for a CSV file as its size suits")
+    options.add_argument("--seed", type=int, default=0)
+    options.add_argument(
+        "-o", "--output", type=Path, help="by default, a new file named after the data, in this folder"
+    )
     command(info)
     options = command(predict)
     options.add_argument(
@@ -83,25 +101,14 @@ def main(arguments: list[str] | None = None) -> int:
 
 def compare(options: argparse.Namespace) -> None:
     """Train a float and a binary network, and write the plot and the packed model into this folder."""
-    name = options.data if options.data in DATA_SETS else Path(options.data).resolve().name
-    if options.data not in DATA_SETS and not Path(options.data).is_dir():
-        raise ValueError(f"{options.data!r} is neither a folder nor one of {', '.join(DATA_SETS)}")
+    name = _name_of(options.data)
     check_writable(_unused(name, ".qnet")[0])
     import torch
 
-    if options.data in DATA_SETS:
-        train, test = getattr(qnets.data, name.replace("-", "_"))()
-    else:
-        train, test = qnets.data.image_folder(options.data, size=32, batch_size=64)
+    data, test, build = _images(options.data, size=32)
     torch.manual_seed(options.seed)
-    builder: Any = {
-        "mnist": qnets.models.mlp,
-        "mnist-sample": qnets.models.mlp,
-        "fashion-mnist": qnets.models.mnist_cnn,
-    }.get(options.data)
-    shape = {} if builder else {"in_channels": train.x.shape[1], "classes": len(train.classes)}
-    models = {kind: (builder or qnets.models.small_cifar)(kind == "binary", **shape) for kind in ("float", "binary")}
-    comparison = qnets.compare(models, train.augmented() if name == "cifar10" else train, test, epochs=options.epochs)
+    models = {kind: build(kind == "binary") for kind in ("float", "binary")}
+    comparison = qnets.compare(models, data, test, epochs=options.epochs)
     print(comparison)
     if any(history.interrupted for history in comparison.histories.values()) and "binary" not in comparison.results:
         raise KeyboardInterrupt
@@ -111,13 +118,65 @@ def compare(options: argparse.Namespace) -> None:
     print(f"Wrote {plot} and {model}")
 
 
+def train(options: argparse.Namespace) -> None:
+    """Train one binary or ternary network on images or a table, and write the packed model."""
+    is_table = options.data not in DATA_SETS and Path(options.data).is_file()
+    name = Path(options.data).stem if is_table else _name_of(options.data)
+    given = {key: value for key in ("target", "task", "ignore", "categorical", "size") if (value := vars(options)[key])}
+    suited = given.keys() - {"size"} if is_table else set() if options.data in DATA_SETS else {"size"}
+    if unsuited := given.keys() - suited:
+        raise ValueError(f"--{min(unsuited)} does not apply to {options.data}")
+    if is_table and not options.target:
+        raise ValueError(f"name the column of {options.data} to predict, with --target")
+    if options.output and is_same_file(options.output, options.data):
+        raise ValueError(f"the output would replace the data {options.data}")
+    check_writable(options.output or _unused(name, ".qnet")[0])
+    import torch
+
+    from qnets.training.history import shown
+
+    torch.manual_seed(options.seed)
+    if is_table:
+        data, test = qnets.data.table(options.data, **given, seed=options.seed)
+        model, epochs = qnets.models.tabular(data.x, data.y), TABLE_EPOCHS
+    else:
+        data, test, build = _images(options.data, options.size or 32)
+        model, epochs = build(True), 15
+    if qnets.train_model(model, data, test, epochs=options.epochs or epochs).interrupted:
+        raise KeyboardInterrupt
+    packed = qnets.freeze(model, data.x, classes=data.classes)
+    packed.save(path := options.output or _unused(name, ".qnet")[0])
+    figures = ", ".join(f"{figure} {shown(figure, value)}" for figure, value in qnets.evaluate(packed, test).items())
+    print(f"On {test.rows:,} held-out rows: {figures}\nWrote {path}, with {packed.nbytes:,} bytes of weights")
+
+
+def _name_of(data: str) -> str:
+    if data not in DATA_SETS and not Path(data).is_dir():
+        raise ValueError(f"{data!r} is neither a folder nor one of {', '.join(DATA_SETS)}, nor for train a CSV file")
+    return data if data in DATA_SETS else Path(data).resolve().name
+
+
+def _images(data: str, size: int) -> tuple[Any, Any, Any]:
+    """(train, test, the builder of a network that suits them)."""
+    if data in DATA_SETS:
+        first, test = getattr(qnets.data, data.replace("-", "_"))()
+    elif size < 8:
+        raise ValueError(f"--size must be at least 8, got {size}")
+    else:
+        first, test = qnets.data.image_folder(data, size=size, batch_size=64)
+    models = qnets.models
+    build = {"mnist": models.mlp, "mnist-sample": models.mlp, "fashion-mnist": models.mnist_cnn}.get(data)
+    build = build or functools.partial(models.small_cifar, in_channels=first.x.shape[1], classes=len(first.classes))
+    return first.augmented() if data == "cifar10" else first, test, build
+
+
 def info(options: argparse.Namespace) -> None:
     """Show a model's layers, kernels and size."""
     print(qnets.load(options.model))
 
 
 def predict(options: argparse.Namespace) -> None:
-    """Classify the rows of a CSV file, or images, to CSV."""
+    """Predict for the rows of a CSV file, or for images, to CSV."""
     from qnets.predicting import input_files, predictions_csv
 
     if options.output:
@@ -146,7 +205,6 @@ def export(options: argparse.Namespace) -> None:
 
 def bench(options: argparse.Namespace) -> None:
     """Time a model on random inputs."""
-    import functools
     import statistics
 
     import numpy as np

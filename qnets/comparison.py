@@ -15,15 +15,21 @@ from torch import nn
 
 from qnets.engine import PackedModel
 from qnets.files import StrPath
-from qnets.freezing import FreezeError, freeze
+from qnets.freezing import freeze
 from qnets.layers.base import quantized_layers
-from qnets.layers.inspection import device_of, evaluating
+from qnets.layers.inspection import as_taken, device_of, evaluating
+from qnets.layers.targets import known_task
 from qnets.models import summary
+from qnets.tensors import Tensors, called, count_rows
 from qnets.timing import take_turns
-from qnets.training import History, accuracy, train_model
+from qnets.training import History, evaluate, train_model
 from qnets.training.arguments import check_arguments
 from qnets.training.feeding import Data, batches
+from qnets.training.history import shown
+from qnets.training.meter import Meter
+from qnets.training.metrics import Evaluator
 from qnets.training.ranks import whole
+from qnets.training.recognizing import find_tasks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,7 +43,8 @@ class Result:
 
     Attributes:
         history: Its run.
-        accuracy: On the test data at the last epoch, or on the training data if there is none.
+        figures: The task's and the user's metrics for the weights that the run left: on the test data, or on the
+            training data if there is none.
         nbytes: The size of its weights.
         packed: Its frozen form, if it has quantized weights. The other figures are then this form's.
         rate: Examples a second on the comparison's device, on the first batch.
@@ -45,11 +52,15 @@ class Result:
     """
 
     history: History
-    accuracy: float
+    figures: dict[str, float]
     nbytes: int
     packed: PackedModel | None = None
     rate: float = 0.0
     note: str = ""
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.figures.get("accuracy")
 
 
 @dataclass
@@ -71,23 +82,32 @@ class Comparison:
         return {name: result.history for name, result in self.results.items()}
 
     def plot(self, path: StrPath | None = None, title: str = "") -> "Figure":
-        """The accuracy curves, train above test, also written to `path` if there is one."""
+        """The curves of the task's headline, train above test, also written to `path` if there is one."""
         from qnets import plots  # here, so that training does not wait for matplotlib
 
-        figure = plots.accuracy_curves(self.histories, title)
+        figure = plots.metric_curves(self.histories, title=title)
         if path is not None:
             plots.save(figure, path)
         return figure
 
     def __repr__(self) -> str:
-        split = "test" if all(history.test_acc for history in self.histories.values()) else "train"
+        split = "test" if all(history.test_losses for history in self.histories.values()) else "train"
         speed = "GPU inference" if self.device.type == "cuda" else "CPU inference"
-        headers = ["model", "epochs", f"{split} accuracy", "weight bytes", "training", speed, "run by"]
+        measured = list(dict.fromkeys(name for result in self.results.values() for name in result.figures))
+        headers = [
+            "model",
+            "epochs",
+            *(f"{split} {name}" for name in measured),
+            "weight bytes",
+            "training",
+            speed,
+            "run by",
+        ]
         rows = [
             [
                 name,
                 str(result.history.epochs),
-                f"{result.accuracy:.2%}",
+                *(shown(each, result.figures[each]) if each in result.figures else "" for each in measured),
                 f"{result.nbytes:,}",
                 f"{sum(result.history.times):.1f} s",
                 f"{result.rate:,.0f} /s",
@@ -95,7 +115,7 @@ class Comparison:
             ]
             for name, result in self.results.items()
         ]
-        alignment = ["left", *["right"] * 5, "left"] if rows else None
+        alignment = ["left", *["right"] * (4 + len(measured)), "left"] if rows else None
         notes = [f"{name}: {result.note}" for name, result in self.results.items() if result.note]
         return "\n".join([tabulate(rows, headers, colalign=alignment, disable_numparse=True), *notes])
 
@@ -118,7 +138,8 @@ def compare(
         options["seed"] = int(torch.randint(2**31, ()))
     for model in models.values():  # so that a mistake in the last does not wait for the training of the first
         check_arguments(model, train, test, epochs)
-        accuracy(model, itertools.islice(train, 1))
+        tasks = find_tasks(model, whole(train), options.get("loss"), options.get("task"))
+        Evaluator(model, Meter(model, tasks))(itertools.islice(train, 1), "the data")
     histories: dict[str, History] = {}
     for number, (name, model) in enumerate(models.items()):
         own = dict(options)
@@ -129,36 +150,45 @@ def compare(
             histories[name] = history
         if history.interrupted:
             break
-    return _measure({name: models[name] for name in histories}, histories, whole(train if test is None else test))
+    trained = {name: models[name] for name in histories}
+    return _measure(trained, histories, whole(train if test is None else test), options.get("metrics"))
 
 
-def _measure(models: Mapping[str, nn.Module], histories: Mapping[str, History], data: Data) -> Comparison:
+def _measure(models: Mapping[str, nn.Module], histories: Mapping[str, History], data: Data, metrics: Any) -> Comparison:
     """The comparison of models that are already trained."""
     device = next((device for device in map(device_of, models.values()) if device.type == "cuda"), CPU)
-    x, _ = next(batches(data, device))
+    first, _ = next(batches(data, device))
     comparison, calls = Comparison(device=device), {}
     for name, model in models.items():
-        history = histories[name]
-        result = Result(history, (history.test_acc or history.train_acc)[-1], round(summary(model, x).nbytes))
+        history, copied = histories[name], copy.deepcopy(model).to(device).eval()
+        x = as_taken(copied, first)
+        curves = history.curves("test") or history.curves("train")
+        figures = {each: values[history.best_epoch or -1] for each, values in curves.items()}
+        if len(figures) > 1:
+            del figures["loss"]
+        result = Result(history, figures, round(summary(model, x).nbytes))
         if quantized_layers(model):
             try:
-                result.packed = freeze(model, x, classes=_class_names(model, x, data))
+                result.packed = freeze(model, x, classes=_class_names(copied, x, data))
                 result.nbytes = result.packed.nbytes
-                if history.test_acc:
-                    result.accuracy = accuracy(result.packed, batches(data, device))
-            except FreezeError as error:
+            except (ValueError, TypeError) as error:  # for its layers, or its kind of input
                 result.note = str(error)
+        if result.packed and history.test_losses:
+            figures |= evaluate(result.packed, batches(data, device), metrics=metrics, task=known_task(model))
         comparison.results[name] = result
-        calls[name] = functools.partial(result.packed or copy.deepcopy(model).to(device).eval(), x)
+        calls[name] = functools.partial(called, result.packed or copied, x)
     wait = functools.partial(torch.get_device_module(device).synchronize, device)
     with torch.inference_mode():
         for name, seconds in take_turns(calls, wait=wait).items():
-            comparison[name].rate = len(x) / statistics.median(seconds)
+            comparison[name].rate = count_rows(first) / statistics.median(seconds)
     return comparison
 
 
-def _class_names(model: nn.Module, x: torch.Tensor, data: Data) -> Any:
-    """The data's class names, if the model has an output for each."""
-    names = getattr(data, "classes", None)
+def _class_names(model: nn.Module, x: Tensors, data: Data) -> Any:
+    """The data's class names, if the model has an output for each, or one for two."""
+    if (names := getattr(data, "classes", None)) is None:
+        return None
     with evaluating(model):
-        return names if names is not None and len(names) == model(x[:1].to(device_of(model))).shape[1] else None
+        outputs = called(model, x)
+    shape = outputs.shape[1:] if isinstance(outputs, torch.Tensor) else torch.Size([0])
+    return names if len(names) == (2 if shape.numel() == 1 else shape[0]) else None

@@ -11,8 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from qnets.checks import whole_number
+from qnets.data.labels import as_labels
 from qnets.files import StrPath, replacing
 from qnets.training import History
+from qnets.training.history import is_share, shown
 
 Histories = History | Mapping[str, History]
 
@@ -22,38 +24,51 @@ def accuracy_curves(histories: Histories, title: str = "") -> Figure:
 
     The axis suits the trained epochs, so the untrained epoch 0 may lie below it.
     """
-    return _curves(histories, title, "accuracy", "train_acc", "test_acc")
+    return metric_curves(histories, "accuracy", title)
 
 
 def loss_curves(histories: Histories, title: str = "") -> Figure:
     """Loss against epoch, laid out as `accuracy_curves`."""
-    return _curves(histories, title, "loss", "losses", "test_losses")
+    return metric_curves(histories, "loss", title)
 
 
-def _curves(histories: Histories, title: str, quantity: str, train_field: str, test_field: str) -> Figure:
+def metric_curves(histories: Histories, metric: str | None = None, title: str = "") -> Figure:
+    """Any measured figure, laid out as `accuracy_curves`. The default is the task's headline, such as "r2".
+
+    The legend gives the value of the weights that each run left, and a ring marks an epoch that `patience` chose.
+    """
     named = {"model": histories} if isinstance(histories, History) else histories
     if not isinstance(named, Mapping):
         raise TypeError(f"expected a history, or a dictionary of them by name, got a {type(histories).__name__}")
-    if not any(history.times for history in named.values()):
+    if not (first := next((history for history in named.values() if history.times), None)):
         raise ValueError("there is nothing to plot: no history has a measurement")
-    rows = next(iter(named.values())).train_rows
-    panels = {f"Train {quantity}" + (f" ({rows:,} rows)" if rows else ""): train_field}
-    if any(history.test_acc for history in named.values()):
-        panels[f"Test {quantity}"] = test_field
+    metric = metric or first.headline
+    if not any(metric in history.curves("train") for history in named.values()):
+        raise ValueError(f"these runs measured {list(first.curves('train'))}, and no {metric!r}; use metric_curves")
+    panels: dict[str, Any] = {
+        f"Train {metric}" + (f" ({first.train_rows:,} rows)" if first.train_rows else ""): "train"
+    }
+    if any(metric in history.curves("test") for history in named.values()):
+        panels[f"Test {metric}"] = "test"
     figure = Figure(figsize=(7, 0.6 + 2.9 * len(panels)), layout="constrained")
     figure.suptitle(_literal(title))
     axes = figure.subplots(len(panels), sharex=True, sharey=True, squeeze=False)[:, 0]
-    style, trained = ".2%" if quantity == "accuracy" else ".3f", []
-    for axis, (label, field) in zip(axes, panels.items(), strict=True):
-        curves = {name: values for name, history in named.items() if (values := getattr(history, field))}
-        lines = [axis.plot(values, marker="o", markersize=3.5)[0] for values in curves.values()]
-        axis.legend(lines, [f"{_literal(name)}: {values[-1]:{style}}" for name, values in curves.items()])
-        axis.set_ylabel(label)
+    trained: list[float] = []
+    for axis, (label, split) in zip(axes, panels.items(), strict=True):
+        curves = {name: values for name, history in named.items() if (values := history.curves(split).get(metric))}
+        legend = {}
+        for name, values in curves.items():
+            (line,) = axis.plot(values, marker="o", markersize=3.5)
+            if best := named[name].best_epoch:
+                axis.scatter(best, values[best], s=110, facecolors="none", edgecolors=line.get_color())
+            legend[line] = f"{_literal(name)}: {shown(metric, values[best or -1])}"
+            trained += filter(math.isfinite, values[1:])
+        axis.legend(legend.keys(), legend.values())
+        axis.set_ylabel(_literal(label))
         axis.grid(alpha=0.3)
-        trained += [value for values in curves.values() for value in values[1:]]
     axes[-1].set_xlabel("Epoch")
     axes[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
-    if quantity == "accuracy":
+    if is_share(metric):
         axes[-1].yaxis.set_major_formatter(PercentFormatter(1))
         if trained:
             margin = max(0.005, (max(trained) - min(trained)) / 4)
@@ -76,13 +91,18 @@ def image_grid(images: Any, labels: Any = None, classes: Sequence[str] | None = 
         axis.imshow(image.transpose(1, 2, 0), cmap="gray", vmin=0, vmax=1)
         axis.set_axis_off()
         if labels is not None:
-            label = _indices(labels[index : index + 1])[0]
-            axis.set_title(_literal(label if classes is None else classes[label]), fontsize=9)
+            label, names = as_labels(labels[index : index + 1], None if classes is None else list(classes))
+            number = _indices(label)[0]
+            axis.set_title(_literal(number if names is None else names[number]), fontsize=9)
     return figure
 
 
 def confusion_matrix(labels: Any, predictions: Any, classes: Sequence[str] | None = None) -> Figure:
-    """Counts of each true class (rows) against each predicted one. Both may be indices, one-hot rows or logits."""
+    """Counts of each true class (rows) against each predicted one. Both may be indices, one-hot rows or logits.
+
+    Labels may be the classes' names too, and a mask's pixels each count.
+    """
+    labels, classes = as_labels(labels, None if classes is None else list(classes))
     labels, predictions = _indices(labels), _indices(predictions)
     if len(labels) != len(predictions) or not len(labels):
         raise ValueError(f"expected a prediction for each label, got {len(predictions)} for {len(labels)}")

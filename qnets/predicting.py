@@ -1,4 +1,4 @@
-"""Classifying users' files with a packed model, for `qnets predict`."""
+"""Running a packed model on users' files, for `qnets predict`."""
 
 import csv
 import io
@@ -6,40 +6,51 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from qnets.engine import PackedModel
 from qnets.graph import Graph
-from qnets.readers import Table, image_paths, is_value, name_key, read_images, read_table, whole_numbers
+from qnets.readers import (
+    Table,
+    columns_of,
+    encoded,
+    image_paths,
+    is_value,
+    name_key,
+    read_images,
+    read_table,
+    whole_numbers,
+)
 
 IMAGES_AT_ONCE = 256
 
 
 def predictions_csv(packed: PackedModel, inputs: Sequence[Path], ignored: Sequence[str] = ()) -> str:
-    """CSV with the columns row (from 1) or file, then label and class."""
+    """CSV with the columns row (from 1) or file, then those of the model's task."""
     graph = packed.graph
     output = graph.values[-1]
     if output.positions > 1:
-        raise ValueError(f"expected a model with an output for each class, but its output's shape is {output.shape}")
+        raise ValueError(f"expected a model with one row of outputs, but its output's shape is {output.shape}")
     if missing := [path for path in inputs if not path.exists()]:
         raise FileNotFoundError(f"there is no file {missing[0]}")
     if any(path.suffix.lower() in (".csv", ".tsv", ".txt") for path in inputs):
         if len(inputs) > 1:
             raise ValueError("give one CSV file, or images, and not a mixture")
-        table = read_table(inputs[0], graph.features or ["label", *ignored], keep_empty_rows=graph.missing)
-        labels = _labels(packed, _rows(graph, table, ignored))
+        table = read_table(inputs[0], columns_of(graph.features) or ["label", *ignored], graph.missing)
+        outputs = packed(_rows(graph, table, ignored))
         key, sources = "row", list(map(str, table.row_numbers))
     else:
         if not (paths := input_files(inputs)):
             raise ValueError(f"found no images in {inputs[0]}")
-        labels = np.concatenate([_labels(packed, batch) for batch in _images(graph, paths)])
+        outputs = np.concatenate([packed(batch) for batch in _images(graph, paths)])
         key, sources = "file", [_inert(str(path)) for path in paths]
-    names = [_inert(name) for name in graph.classes] or range(max(output.size, 2))
+    header, answers = _answers(graph, outputs.reshape(len(outputs), -1))
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([key, "label", "class"])
-    writer.writerows((source, label, names[label]) for source, label in zip(sources, labels.tolist(), strict=True))
+    writer.writerow([key, *header])
+    writer.writerows((source, *answer) for source, answer in zip(sources, answers, strict=True))
     return text.getvalue()
 
 
@@ -53,30 +64,41 @@ def _inert(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _labels(packed: PackedModel, x: np.ndarray) -> np.ndarray:
-    outputs = packed(x).reshape(len(x), -1)
-    return outputs.argmax(1) if outputs.shape[1] > 1 else (outputs[:, 0] > packed.graph.decision_boundary).astype(int)
+def _answers(graph: Graph, outputs: np.ndarray) -> tuple[list[str], Any]:
+    """The columns' names, and each row's cells. A model that records no task is a classifier."""
+    names, count = [_inert(name) for name in graph.classes], outputs.shape[1]
+    is_yes = (outputs > graph.decision_boundary).astype(int)
+    match graph.task:
+        case "regression" | "custom":
+            return ["value"] if count == 1 else names or [f"value{index}" for index in range(count)], outputs
+        case "labels" if count > 1:
+            return names or [f"label{index}" for index in range(count)], is_yes
+        case "" | "classes" | "tokens" | "labels":
+            labels = outputs.argmax(1) if count > 1 else is_yes[:, 0]
+            return ["label", "class"], [(label, names[label] if names else label) for label in labels.tolist()]
+    raise NotImplementedError(graph.task)
 
 
 def _rows(graph: Graph, table: Table, ignored: Sequence[str]) -> np.ndarray:
     """The model's input for each row of the table."""
-    columns = _columns(graph, table, ignored)
-    values = table.numbers(columns)
-    if not graph.missing:
-        table.refuse(np.isnan(values), columns, "the model takes no missing values")
+    names = columns_of(graph.features)
+    if needed := [name for name in names if name_key(name) in map(name_key, ignored)]:
+        raise ValueError(f"cannot ignore {needed[0]!r}, which is one of the model's features")
+    if not all(isinstance(feature, str) for feature in graph.features):
+        return encoded(table, graph.features, graph.missing).reshape(-1, *graph.input_shape)
+    columns = _columns(graph, table, names, ignored)
+    values = table.numbers(columns, graph.missing)
     if (values > 1).any() and _are_bytes(graph, table, columns, values):
         values = whole_numbers(table, columns, 255, values) / np.float32(255)
     return values.reshape(-1, *graph.input_shape)
 
 
-def _columns(graph: Graph, table: Table, ignored: Sequence[str]) -> list[int]:
+def _columns(graph: Graph, table: Table, features: list[str], ignored: Sequence[str]) -> list[int]:
     """Those named as the model's features, or else pixel0, pixel1, …, or else all in order but for "label"."""
     size, skipped = math.prod(graph.input_shape), set(map(name_key, ignored))
-    if needed := [name for name in graph.features if name_key(name) in skipped]:
-        raise ValueError(f"cannot ignore {needed[0]!r}, which is one of the model's features")
     # Where names are numbers, a header that lacks some would pass for data.
-    if graph.features and (table.header or any(map(is_value, graph.features))):
-        return table.find(graph.features)
+    if features and (table.header or any(map(is_value, features))):
+        return table.find(features)
     pixel_names, keys = [f"pixel{index}" for index in range(size)], set(map(name_key, table.header)) - skipped
     if keys.issuperset(pixel_names) and f"pixel{size}" not in keys:
         return table.find(pixel_names)

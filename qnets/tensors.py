@@ -1,14 +1,19 @@
 """From what users pass to tensors."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+Tensors = Any  # a tensor, or several in a tuple or a dictionary
+
 
 def as_tensor(values: Any) -> Tensor:
-    """A tensor, an array or nested lists as a tensor. NumPy's float64 becomes the float32 that models have."""
+    """A tensor, an array, a data frame or nested lists as a tensor. float64 becomes the float32 that models have."""
+    if is_frame(values):
+        values = _frame_as_array(values)
     if not isinstance(values, Tensor):
         is_array = hasattr(values, "__array__") or isinstance(values, list | tuple | range | int | float)
         array = np.asarray(values if is_array else None)  # NumPy would try to index a model or a data set
@@ -17,6 +22,70 @@ def as_tensor(values: Any) -> Tensor:
         # torch cannot share an array that is read-only or has negative strides.
         values = torch.from_numpy(np.require(array, requirements=["C", "W"]))
     return values.float() if values.dtype == torch.float64 else values
+
+
+def is_frame(values: Any) -> bool:
+    """Whether it is a data frame, of any library."""
+    return hasattr(values, "columns") and hasattr(values, "__array__")
+
+
+def _frame_as_array(frame: Any) -> np.ndarray:
+    """Column by column, since flags beside numbers would make an array of objects."""
+    columns = {name: np.asarray(frame[name]) for name in frame.columns}
+    if len(columns) < len(frame.columns):
+        raise ValueError("the data frame has two columns of one name; rename one")
+    if texts := [name for name, column in columns.items() if column.dtype.kind not in "biuf"]:
+        raise TypeError(f"column {texts[0]!r} does not hold numbers; qnets.data.table reads a frame with categories")
+    return np.stack(list(columns.values()), 1)
+
+
+def are_several(values: Any) -> bool:
+    """Whether these are arrays in a dictionary or a tuple, and not the numbers of one array."""
+    is_tuple = isinstance(values, tuple) and bool(values) and all(getattr(part, "shape", ()) for part in values)
+    return is_tuple or isinstance(values, Mapping)
+
+
+def as_tensors(values: Any) -> Tensors:
+    """`as_tensor` of one array, or of each of several."""
+    if not are_several(values):
+        return as_tensor(values)
+    if isinstance(values, tuple):
+        return tuple(map(as_tensor, values))
+    return {name: as_tensor(part) for name, part in values.items()}
+
+
+def mapped(function: Callable[..., Any], first: Tensors, *others: Tensors) -> Tensors:
+    """The function of each tensor, and of those in the same place in `others`."""
+    if isinstance(first, tuple):
+        return tuple(mapped(function, *parts) for parts in zip(first, *others, strict=True))
+    if isinstance(first, dict):
+        return {name: mapped(function, part, *(other[name] for other in others)) for name, part in first.items()}
+    return function(first, *others)
+
+
+def leaves(values: Tensors) -> list[Tensor]:
+    """All of the tensors, in order."""
+    if isinstance(values, Tensor):
+        return [values]
+    return [leaf for part in (values.values() if isinstance(values, dict) else values) for leaf in leaves(part)]
+
+
+def count_rows(values: Tensors) -> int:
+    return leaves(values)[0].shape[0]
+
+
+def check_rows(x: Tensors, y: Tensors, hint: str = "") -> None:
+    parts = leaves((x, y))
+    if not all(part.ndim and part.shape[0] == parts[0].shape[0] for part in parts):
+        shapes = " and ".join(str(tuple(part.shape)) for part in parts)
+        raise ValueError(f"expected one label for each row, got shapes {shapes}{hint}")
+
+
+def called(model: Callable[..., Any], x: Tensors) -> Any:
+    """The model's outputs. Several inputs are its arguments, by place or by name."""
+    if isinstance(x, dict):
+        return model(**x)
+    return model(*x) if isinstance(x, tuple) else model(x)
 
 
 def as_input(values: Any) -> Tensor:

@@ -8,60 +8,71 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from qnets.checks import class_names, whole_number
+from qnets.checks import Feature, class_names, whole_number
 from qnets.data.augment import Augment
-from qnets.tensors import as_input, as_tensor
+from qnets.data.labels import as_labels, split_by_class
+from qnets.tensors import Tensors, as_input, as_tensors, check_rows, count_rows, is_frame, leaves, mapped
 
 
 class Batches:
-    """(x, y) batches from arrays or tensors in memory. It can be iterated again and again.
+    """(x, y) batches from arrays, tensors or data frames in memory. It can be iterated again and again.
 
     Args:
-        x: Inputs (N, ...), served as float32. Images of dtype uint8 are kept as bytes and served in [0, 1].
-        y: Labels: indices (N,) or one-hot rows (N, classes).
+        x: Inputs (N, ...), or several in a tuple or a dictionary. Integers, such as token ids, stay whole, and other
+            numbers are served as float32. Images of dtype uint8 are kept as bytes and served in [0, 1].
+        y: Targets (N, ...), or several in a tuple or a dictionary. Text labels become indices into `classes`.
         batch_size: Rows in a batch; the last may have fewer.
-        shuffle: Whether each pass draws a new order from torch's random generator.
-        classes: The class names, by label.
+        shuffle: Whether each pass draws a new order from torch's random generator. By default `train_model`'s do.
+        classes: The class names, by label. For text labels the default is those that occur, sorted.
+
+    Attributes:
+        features: The names of the columns of a data frame or a `table`, as `freeze` takes them.
+        has_found_classes: Whether `classes` are only those that occur in the labels, and so may lack some.
     """
 
     def __init__(
-        self, x: Any, y: Any, batch_size: int = 256, *, shuffle: bool = False, classes: Sequence[str] | None = None
+        self,
+        x: Any,
+        y: Any,
+        batch_size: int = 256,
+        *,
+        shuffle: bool | None = None,
+        classes: Sequence[str] | None = None,
     ) -> None:
-        x, y = as_tensor(x).detach(), as_tensor(y).detach()
-        if not x.ndim or not y.ndim or len(x) != len(y):
-            raise ValueError(f"expected one label for each row, got shapes {tuple(x.shape)} and {tuple(y.shape)}")
-        if x.dtype == torch.uint8 and x.ndim <= 2:
-            raise TypeError("flat uint8 rows may or may not be pixels; pass x / 255 if they are, and floats if not")
-        self.x, self.y = x if x.dtype == torch.uint8 else x.float(), y
+        self.features: list[Feature] | None = list(map(str, x.columns)) if is_frame(x) else None
+        self.x = mapped(_as_held, as_tensors(x))
+        self.y, self.classes = as_labels(y, None if classes is None else list(class_names(classes)))
+        self.has_found_classes = classes is None and self.classes is not None
+        check_rows(self.x, self.y)
         self.batch_size, self.shuffle = whole_number("batch_size", batch_size), shuffle
-        self.classes = None if classes is None else list(class_names(classes))
         self.augment: Augment | None = None
         self.epoch = 0
 
     @property
     def rows(self) -> int:
         """The number of examples."""
-        return len(self.x)
+        return count_rows(self.x)
 
     def __len__(self) -> int:
         return math.ceil(self.rows / self.batch_size)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[tuple[Tensors, Tensors]]:
         return map(self.take, self.draw())
 
-    def draw(self) -> tuple[Tensor, ...]:
+    def draw(self, training: bool = False) -> tuple[Tensor, ...]:
         """Begins a pass. For each batch it gives (rows, 2): their indices, and numbers that are odd for a flip."""
         epoch, self.epoch = self.epoch, self.epoch + 1
-        order = (torch.randperm if self.shuffle else torch.arange)(self.rows, device="cpu")
-        return torch.stack([order, order + epoch], 1).to(self.x.device).split(self.batch_size)[: len(self)]
+        shuffles = training if self.shuffle is None else self.shuffle
+        order = (torch.randperm if shuffles else torch.arange)(self.rows, device="cpu")
+        return torch.stack([order, order + epoch], 1).to(leaves(self.x)[0].device).split(self.batch_size)[: len(self)]
 
-    def take(self, drawn: Tensor) -> tuple[Tensor, Tensor]:
+    def take(self, drawn: Tensor) -> tuple[Tensors, Tensors]:
         """One of `draw`'s batches. It stays on the device, so it can be part of a replayed step."""
         rows, turns = drawn.unbind(1)
-        x, y = self.x.index_select(0, rows), self.y.index_select(0, rows)
+        x, y = mapped(lambda part: part.index_select(0, rows), (self.x, self.y))
         if self.augment:
             x, y = self.augment(x, y, turns)
-        return as_input(x), y
+        return mapped(as_input, x), y
 
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next pass, on which the alternating flips depend."""
@@ -72,6 +83,8 @@ class Batches:
 
         Labels that are masks, (N, H, W) or (N, C, H, W), move with them.
         """
+        if not (isinstance(self.x, Tensor) and isinstance(self.y, Tensor)):
+            raise TypeError("only data with one input and one target can be augmented")
         if self.x.ndim != 4 or not 0 <= shift < min(self.x.shape[2:]):
             raise ValueError(f"expected images (N, C, H, W) larger than {shift=}, got {tuple(self.x.shape)}")
         if self.y.ndim > 2 and self.y.shape[-2:] != self.x.shape[2:]:
@@ -79,26 +92,28 @@ class Batches:
         return self._with(augment=Augment(flip, shift))
 
     def split(self, share: float = 0.2, *, seed: int = 0) -> tuple[Self, Self]:
-        """(train, validation): a seeded random `share` of the rows is held out, unshuffled and unaugmented."""
+        """(train, validation): a seeded random `share` of each class is held out, unshuffled and unaugmented."""
         held = round(share * self.rows)
         if not 0 < held < self.rows:
             raise ValueError(f"a share of {share} of {self.rows} rows leaves one side empty")
-        order = fixed_order(self.rows, seed)
-        return self._rows(order[held:]), self._rows(order[:held]).sample()
+        kept, held_out = split_by_class(leaves(self.y)[0], fixed_order(self.rows, seed), held)
+        return self._rows(kept), self._rows(held_out).sample()
 
     def sample(self, rows: int | None = None) -> Self:
         """At most `rows` rows in a fixed random order, or else all as they stand. It is unaugmented."""
-        plain = self._with(shuffle=False, augment=None)
+        plain = self._with(shuffle=None if self.shuffle else self.shuffle, augment=None)
         if rows is None:
             return plain
         return plain._rows(fixed_order(self.rows)[: whole_number("rows", rows)])
 
     def to(self, device: torch.device | str) -> Self:
         """The same data, held on a device."""
-        return self._with(x=self.x.to(device), y=self.y.to(device))
+        x, y = mapped(lambda part: part.to(device), (self.x, self.y))
+        return self._with(x=x, y=y)
 
     def _rows(self, rows: Tensor) -> Self:
-        return self._with(x=self.x[rows], y=self.y[rows])
+        x, y = mapped(lambda part: part[rows], (self.x, self.y))
+        return self._with(x=x, y=y)
 
     def _with(self, **changes: Any) -> Self:
         changed = copy.copy(self)
@@ -106,7 +121,16 @@ class Batches:
         return changed
 
     def __repr__(self) -> str:
-        return f"Batches({self.rows} rows of {tuple(self.x.shape[1:])}, batch_size={self.batch_size})"
+        shape = mapped(lambda part: tuple(part.shape[1:]), self.x)
+        return f"Batches({self.rows} rows of {shape}, batch_size={self.batch_size})"
+
+
+def _as_held(x: Tensor) -> Tensor:
+    if x.dtype == torch.uint8 and x.ndim <= 2:
+        raise TypeError("flat uint8 rows may or may not be pixels; pass x / 255 if they are, and floats if not")
+    if x.is_floating_point() or x.dtype == torch.bool:
+        return x.detach().float()
+    return x if x.dtype == torch.uint8 else x.long()
 
 
 def fixed_order(rows: int, seed: int = 0) -> Tensor:

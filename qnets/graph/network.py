@@ -3,9 +3,11 @@
 import itertools
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from qnets.checks import TASKS, Feature
 from qnets.graph.nodes import Activation, Conv, Node, Pool, Product, Shape, Value, are_whole, require
 from qnets.graph.structure import Remap, Reshape
 
@@ -23,13 +25,14 @@ class Graph:
         pixels: Whether the input is 8-bit pixels, from 0 to 255.
         missing: Whether the input may hold NaN, for a missing feature.
         classes: The names of the outputs, if known.
-        features: The names of the input's elements, in order, if known.
+        features: The names of the input's elements, in order, if known. A pair is a column's and a category's.
         example_range: The least and greatest number in the example, if known. It tells how to scale images.
         input_parts: The shapes of several inputs, which lie flat and end to end in the one.
         pixel_parts: For each of those, whether it is 8-bit pixels. `pixels` tells that all are.
         output_parts: The shapes of several outputs, which lie likewise in the one.
         output_names: Their keys, if the model returns a dict.
         size_step: For each spatial axis, by how much the input may grow or shrink, any number of times; if it may.
+        task: What the outputs mean, by a name in `TASKS`, if known.
         values: The input, then each node's output.
     """
 
@@ -38,13 +41,14 @@ class Graph:
     pixels: bool = False
     missing: bool = False
     classes: tuple[str, ...] = ()
-    features: tuple[str, ...] = ()
+    features: tuple[Feature, ...] = ()
     example_range: tuple[float, ...] = ()
     input_parts: tuple[Shape, ...] = ()
     pixel_parts: tuple[bool, ...] = ()
     output_parts: tuple[Shape, ...] = ()
     output_names: tuple[str, ...] = ()
     size_step: Shape = ()
+    task: str = ""
     values: tuple[Value, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -68,7 +72,8 @@ class Graph:
                 max(elements, weights) <= MAX_TOTAL, f"the network is past the limit of {MAX_TOTAL} weights or elements"
             )
         _check_names(self.classes, 2 if values[-1].size == 1 else values[-1].channels, "class")  # one logit is two
-        _check_names(self.features, values[0].size, "feature")
+        _check_names(tuple(map(_joined, self.features)), values[0].size, "feature")
+        require(isinstance(self.features, tuple) and self.task in ("", *TASKS), "its features or task are not valid")
         _check_parts(self.input_parts, values[0])
         _check_parts(self.output_parts, values[-1])
         _check_names(self.output_names, len(self.output_parts), "output")
@@ -98,6 +103,11 @@ class Graph:
 def _check_names(names: tuple[str, ...], count: int, kind: str) -> None:
     named = isinstance(names, tuple) and all(isinstance(name, str) for name in names)
     require(named and len(names) in (0, count), f"expected {count} {kind} names")
+
+
+def _joined(feature: Any) -> Any:
+    is_pair = isinstance(feature, tuple) and tuple(map(type, feature)) == (str, str)
+    return "=".join(feature) if is_pair else feature
 
 
 def _check_parts(parts: tuple[Shape, ...], whole: Value) -> None:

@@ -7,9 +7,11 @@ from qnets.layers.conv_transpose import QuantConvTranspose
 from qnets.layers.dense import QuantDense
 from qnets.layers.features import FeatureQuantizer
 from qnets.layers.sparsity import L0Gate, l0_penalty
+from qnets.layers.targets import Denormalize
 from qnets.ops import plain_torch
 
 __all__ = [
+    "Denormalize",
     "FeatureQuantizer",
     "L0Gate",
     "Normalize",

@@ -1,10 +1,13 @@
 """Turning real features into bits."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from qnets.checks import check_sizes
 from qnets.quantizers import Estimator, Sign
+from qnets.tensors import as_tensor
 
 
 class FeatureQuantizer(nn.Module):
@@ -29,7 +32,7 @@ class FeatureQuantizer(nn.Module):
         self,
         features: int,
         k: int,
-        data: Tensor | None = None,
+        data: Any = None,
         *,
         missing_indicator: bool = False,
         estimator: Estimator | float | None = None,
@@ -42,11 +45,11 @@ class FeatureQuantizer(nn.Module):
         shares = torch.linspace(0, 1, k + 2)[1:-1]
         thresholds, spread = (2 * shares - 1).repeat(features, 1), torch.ones(features)
         if data is not None:
-            data = torch.as_tensor(data, dtype=torch.float32, device=shares.device)
+            data = as_tensor(data).detach().to(shares.device, torch.float32)
             self._check_shape(data)
             if not len(data) or data.isinf().any():
                 raise ValueError("data must have at least one row, and no infinities")
-            thresholds = torch.stack([column.nanquantile(shares) for column in data.T]).nan_to_num()
+            thresholds = torch.stack([_quantiles(column, shares) for column in data.T]).nan_to_num()
             spread = (data - data.nanmean(0)).square().nanmean(0).sqrt()
             spread = spread.where(spread > 0, 1)
         # Held in units of the spread, so that one learning rate suits features of any size.
@@ -73,3 +76,9 @@ class FeatureQuantizer(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.features}, {self.k}, missing_indicator={self.missing_indicator}"
+
+
+def _quantiles(column: Tensor, shares: Tensor) -> Tensor:
+    """Those of a rare flag are all 0, where a threshold would part nothing, so they are kept between two values."""
+    values, quantiles = column[~column.isnan()].unique(), column.nanquantile(shares)
+    return quantiles.clamp(values[:2].mean(), values[-2:].mean()) if len(values) else quantiles

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from qnets.precision import full_float32
+from qnets.tensors import Tensors
 
 
 def device_of(model: Any) -> torch.device:
@@ -44,6 +45,28 @@ def evaluating(model: Any) -> Iterator[None]:
         if modes:
             model.eval()
         yield
+
+
+def takes(model: Any, x: torch.Tensor) -> bool:
+    """Whether it runs on a batch of this type and memory order."""
+    try:
+        with evaluating(model):
+            model(x)
+    except (RuntimeError, IndexError):
+        return False
+    return True
+
+
+def takes_floats(model: Any, x: Tensors) -> bool:
+    """Whether `x` is integers that are amounts to this model, and not indices as they are to an embedding."""
+    if not isinstance(x, torch.Tensor) or x.is_floating_point() or x.dtype == torch.uint8:
+        return False
+    parts = model.modules() if isinstance(model, nn.Module) else ()
+    return not any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in parts) and takes(model, x[:2].float())
+
+
+def as_taken(model: Any, x: Tensors) -> Tensors:
+    return x.float() if takes_floats(model, x) else x
 
 
 def check_finite(model: nn.Module) -> None:

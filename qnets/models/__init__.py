@@ -6,6 +6,7 @@ from qnets.models.counting import Summary, summary
 from qnets.models.networks import baseline_cnn, baseline_mlp, binarynet, mlp, mnist_cnn
 from qnets.models.packing import meta_parameters, pack
 from qnets.models.residual import resnet, small_cifar
+from qnets.models.tables import tabular
 
 __all__ = [
     "Summary",
@@ -22,4 +23,5 @@ __all__ = [
     "save_bitnet",
     "small_cifar",
     "summary",
+    "tabular",
 ]

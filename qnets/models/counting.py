@@ -13,10 +13,10 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from qnets.layers import FeatureQuantizer, L0Gate, QuantLayer
 from qnets.layers.in_place import QuantizedInPlace, in_place_weights
-from qnets.layers.inspection import check_module, device_of, evaluating
+from qnets.layers.inspection import as_taken, check_module, device_of, evaluating
 from qnets.models.products import watching_products
 from qnets.quantizers import Quantizer
-from qnets.tensors import as_input, as_tensor
+from qnets.tensors import as_input, as_tensors, called, mapped
 from qnets.torch_internals import BatchNorm, Convolution
 
 
@@ -95,7 +95,7 @@ def summary(model: nn.Module, example: Any) -> Summary:
     MACs are those of every matrix product and convolution, whatever makes it. Ternary values count as 2 bits.
     """
     check_module(model)
-    x = as_input(as_tensor(example)[:1]).to(device_of(model))
+    x = as_taken(model, mapped(lambda part: as_input(part[:1]).to(device_of(model)), as_tensors(example)))
     tally, rows = _Tally(), {}
     counted: set[Tensor] = set()
     stored: set[Tensor] = set()
@@ -110,7 +110,7 @@ def summary(model: nn.Module, example: Any) -> Summary:
             elif isinstance(module, ParametrizationList):  # making a weight is no cost of an example
                 tally.watch(module, Row(""), stack)
         with watching_products(tally.note_product):
-            model(x)
+            called(model, x)
     return Summary([row for module, row in rows.items() if _is_whole(module) or row.parameters or row.macs])
 
 

@@ -10,6 +10,7 @@ MISSING = {
     *("NULL", "Null", "null", "None", "NONE", "none", "nil", "missing", "Missing", "MISSING", "unknown", "Unknown"),
     *("#N/A", "#DIV/0!", "#NUM!", "#VALUE!", "#REF!", "#NAME?", "#NULL!"),  # Excel's errors
 }
+WORDS = {"none", "nil", "missing", "unknown"}  # among categories, these marks may be meant as they stand
 SPACERS = " '\u2019\u00a0\u202f"  # between thousands, with either decimal mark
 GROUPERS = {".": "," + SPACERS, ",": "." + SPACERS}  # by decimal mark
 
@@ -47,7 +48,15 @@ def number(cell: str, decimal: str) -> float | None:
     """Its value with this decimal mark: NaN if it is empty or missing, and None if it is no number."""
     if not (cell := cell.strip()) or cell in MISSING:
         return math.nan
+    if cell.lower() in ("false", "true"):
+        return float(cell.lower() == "true")
     return float(cell.translate(AS_PYTHON[decimal])) if NUMBERS[decimal].fullmatch(cell) else None
+
+
+def category(cell: str) -> str:
+    """Its text, or "" if it is missing. The code 7.0 is 7, as pandas writes it so in a column with gaps."""
+    cell = cell.strip()
+    return "" if cell in MISSING and cell.lower() not in WORDS else re.sub(r"^(-?\d+)\.0+$", r"\1", cell)
 
 
 def name_key(name: str) -> str:

@@ -1,4 +1,4 @@
-"""CSV files of numbers."""
+"""The cells of a CSV file or a data frame."""
 
 import csv
 import itertools
@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from qnets.files import StrPath
-from qnets.readers.cells import decimal_marks, name_key, number, telling_marks
+from qnets.readers.cells import category, decimal_marks, name_key, number, telling_marks
 from qnets.readers.layout import extent, find_delimiter, find_header
 
 FIRST_ROWS = 64  # in which the delimiter and the header are sought
@@ -65,7 +66,7 @@ class Table:
             taken[column] = name
         return list(taken)
 
-    def numbers(self, columns: list[int]) -> np.ndarray:
+    def numbers(self, columns: list[int], takes_missing: bool = True) -> np.ndarray:
         """These columns as float32 (rows, columns), with NaN for an empty cell."""
         decimal = self._decimal_mark(columns)
         values = np.empty((len(self.rows), len(columns)), np.float32)
@@ -73,7 +74,13 @@ class Table:
             for start in range(0, len(self.rows), ROWS_AT_ONCE):
                 values[start : start + ROWS_AT_ONCE] = self._block(start, columns, decimal)
         self.refuse(np.isinf(values), columns, "that is beyond the range of float32")
+        if not takes_missing:
+            self.refuse(np.isnan(values), columns, "the model takes no missing values")
         return values
+
+    def categories(self, column: int) -> list[str]:
+        """A column's text, with "" for a missing cell."""
+        return list(map(category, self._cells([column])))
 
     def refuse(self, wrong: np.ndarray, columns: list[int], reason: str) -> None:
         """Raises an error that names the first cell marked in `wrong` (rows, columns), if there is one."""
@@ -141,6 +148,16 @@ def read_table(path: StrPath, expected: Sequence[str] = (), keep_empty_rows: boo
         raise ValueError(f"cannot read {path}: it is not UTF-8; save it as CSV UTF-8 ({error})") from error
     except (csv.Error, ValueError) as error:
         raise ValueError(f"cannot read {path} as CSV: {error}") from error
+
+
+def frame_table(frame: Any) -> Table:
+    """A data frame, as its CSV file would be read."""
+    header = [str(name).strip() for name in frame.columns]
+    columns = [["" if cell is None else str(cell) for cell in frame[name]] for name in frame.columns]
+    rows = [JOINT.join(cell.replace(JOINT, " ") for cell in cells) for cells in zip(*columns, strict=True)]
+    if not rows:
+        raise ValueError("the data frame has no rows")
+    return Table("the data frame", ",", header, len(header), rows, list(range(1, len(rows) + 1)))
 
 
 def _parse(path: StrPath, lines: list[str], expected: Sequence[str], keep_empty_rows: bool) -> Table:

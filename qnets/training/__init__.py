@@ -4,6 +4,6 @@ from qnets.backends.cpu.allocator import reusing_memory
 from qnets.training.distillation import Teacher
 from qnets.training.history import History
 from qnets.training.loop import train_model
-from qnets.training.metrics import accuracy, predict
+from qnets.training.metrics import accuracy, evaluate, predict
 
-__all__ = ["History", "Teacher", "accuracy", "predict", "reusing_memory", "train_model"]
+__all__ = ["History", "Teacher", "accuracy", "evaluate", "predict", "reusing_memory", "train_model"]

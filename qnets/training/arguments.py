@@ -1,6 +1,6 @@
 """Checking and completing what `train_model` is given."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -33,7 +33,11 @@ def check_arguments(
             )
     names = [getattr(data, "classes", None) for data in (train, test)]
     if all(isinstance(data, Batches) and data.classes for data in (train, test)) and names[0] != names[1]:
-        raise ValueError(f"train's classes are {names[0]} and test's {names[1]}, so their labels differ in meaning")
+        raise ValueError(
+            f"train's classes are {names[0]} and test's {names[1]}, so their labels differ in meaning; "
+            "for text labels, give both the same classes="
+        )
+    check_features(getattr(train, "features", None), test)
     whole_number("epochs", epochs, least=0)
     if schedule_by not in (None, "epoch", "batch"):
         raise ValueError(f'schedule_by must be "epoch" or "batch", got {schedule_by!r}')
@@ -47,10 +51,25 @@ def check_arguments(
             )
 
 
-def check_options(loss: Any, callback: Any, compile: Any) -> None:
+def check_features(known: Any, data: Any) -> None:
+    if isinstance(data, Batches) and data.features and isinstance(known, list | tuple) and [*known] != data.features:
+        raise ValueError(f"expected the columns {list(known)} in that order, but the data has {data.features}")
+
+
+def check_metrics(metrics: Any) -> None:
+    named = metrics.items() if isinstance(metrics, Mapping) else [] if metrics is None else [(None, None)]
+    if not all(isinstance(name, str) and callable(metric) for name, metric in named):
+        raise TypeError(f'metrics must be functions of (outputs, targets) by name, as in {{"mae": f}}, got {metrics!r}')
+    if "loss" in (metrics or ()):
+        raise ValueError('a metric cannot be named "loss"')
+
+
+def check_options(loss: Any, callback: Any, compile: Any, patience: Any, test: Any) -> None:
+    if patience is not None and whole_number("patience", patience) and test is None:
+        raise ValueError("patience watches the loss on held-out data; pass some, as in *train.split()")
     if compile not in (None, True, False):
         raise TypeError(f"compile must be True, False or None, got {compile!r}")
-    if isinstance(loss, type) or not callable(loss):
+    if isinstance(loss, type) or not (loss is None or callable(loss)):
         raise TypeError(f"loss must be a function or a module instance, such as nn.CrossEntropyLoss(), got {loss!r}")
     if not (callback is None or callable(callback)):
         raise TypeError(f"callback must be one function of the history, got {callback!r}")

@@ -3,9 +3,9 @@
 from torch import nn
 
 from qnets.layers.inspection import evaluating
+from qnets.tensors import called, count_rows
 from qnets.torch_internals import BatchNorm
-from qnets.training.feeding import Data, Sample
-from qnets.training.metrics import arranged
+from qnets.training.feeding import Data, Sample, arranged
 
 SETTLING_ROWS = 20_000
 
@@ -32,11 +32,14 @@ def settle_batchnorms(model: nn.Module, train: Data) -> None:
     try:
         with evaluating(model):
             for x, _ in arranged(model, Sample(train, SETTLING_ROWS)) if norms else ():
-                if len(x) > 1:
-                    rows += len(x)
+                if count_rows(x) > 1:
+                    rows += count_rows(x)
                     for norm in norms:
-                        norm.training, norm.momentum = True, len(x) / rows  # a mean in which each row counts once
-                    model(x)
+                        norm.training, norm.momentum = (
+                            True,
+                            count_rows(x) / rows,
+                        )  # a mean in which each row counts once
+                    called(model, x)
     finally:
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,27 @@ from qnets.training.ranks import Ranks
 class RunState:
     """All that the next epoch depends on. Random generators are not here: each epoch reseeds them from `seed`."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: Any, seed: int) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: Any, seed: int, patience: int | None) -> None:
         self.model, self.optimizer, self.scheduler, self.seed = model, optimizer, scheduler, seed
-        self.history, self.stopped = History(), False
+        self.history, self.stopped, self.patience = History(), False, patience
+        self.best: tuple[dict[str, Any], identity.Fields] | None = None
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        best_epoch = self.history.best_epoch
+        return bool(self.patience and best_epoch and self.history.epochs - best_epoch >= self.patience)
+
+    def keep_if_best(self) -> None:
+        """Copies the model if its test loss is the lowest of a trained epoch. All ranks have the same losses."""
+        history = self.history
+        if self.patience and history.epochs and history.test_losses[-1] < min(history.test_losses[1:-1], default=inf):
+            best = copy.deepcopy(self.model.state_dict()), identity.fields(self.model)
+            self.best, history.best_epoch = best, history.epochs
+
+    def return_to_best(self) -> None:
+        if self.best:
+            self.model.load_state_dict(self.best[0])
+            identity.set_fields(self.model, self.best[1])
 
     def follow(self, callback: Callable[[History], Any], ranks: Ranks) -> None:
         """Calls back on the first rank, and gives all ranks its answer and its changes to rates and to fields."""
@@ -51,7 +70,7 @@ class Checkpoint:
     def __init__(self, path: StrPath, run: RunState, given: dict[str, Any], data: dict[str, Any], asked: Any) -> None:
         self.path, self.run, self.given, self.asked = path, run, given, [int(asked[0]), identity.code_of(asked[1])]
         self.data = {name: identity.describe_data(part) for name, part in data.items()}
-        self.example = next(iter(identity.first_rows(next(iter(data.values())), 1)), None)
+        self.example = identity.first_batches(next(iter(data.values())), 1)[0][0]
         self.start, self.first_fields = self._description(), identity.fields(run.model)
 
     def open(self, epochs: int, ranks: Ranks) -> None:
@@ -71,7 +90,7 @@ class Checkpoint:
         run.optimizer.load_state_dict(state["optimizer"])
         if run.scheduler:
             run.scheduler.load_state_dict(state["scheduler"])
-        run.seed, run.history = state["seed"], history
+        run.seed, run.history, run.best = state["seed"], history, state["best"]
         is_asked_again = identity.is_alike(state["asked"], self.asked) if state["asked"] else self.asked[-1] is not None
         run.stopped = state["stopped"] and is_asked_again
         self.start |= state["start"]
@@ -91,6 +110,7 @@ class Checkpoint:
             "seed": run.seed,
             "history": asdict(run.history),
             "stopped": run.stopped,
+            "best": run.best,
         }
         checkpoint_file.write(description | state, self.path)
 
@@ -138,7 +158,7 @@ class Checkpoint:
         return [weight for group in self.run.optimizer.param_groups for weight in group["params"] if weight not in own]
 
     def _probe(self) -> Tensor | None:
-        return None if self.example is None else identity.probe(self.run.model, self.example)
+        return identity.probe(self.run.model, self.example)
 
     def _refusal(self, what: str) -> ValueError:
         return ValueError(f"{self.path} is the checkpoint of another {what}; give this run a new path, or delete it")
@@ -147,6 +167,8 @@ class Checkpoint:
         done = self.run.history.epochs
         if self.run.stopped:
             return f"{self.path} was stopped by its callback at epoch {done}; to go on, change that or `epochs`"
+        if self.run.is_out_of_patience:
+            return f"{self.path} ran out of patience at epoch {done}; to go on, raise `patience`"
         return f"{self.path} has all {done} epochs" if done == epochs else f"Resuming from epoch {done} of {self.path}"
 
 

@@ -60,6 +60,7 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         "other parameters": [],
         "probe": None,
         "asked": None,
+        "best": None,
     }
 
 

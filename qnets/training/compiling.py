@@ -2,9 +2,12 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from qnets.tensors import Tensors, called, mapped
 
 # Compiling takes up to 45 s and saves at least about a third of each step.
 SECONDS_THAT_REPAY = 150
@@ -26,8 +29,8 @@ class Compiling:
     def __init__(self, model: nn.Module, choice: bool | None, agree: Callable[[bool], bool]) -> None:
         self.model, self.choice, self.agree = model, choice, agree
         self.note = "compiling" if choice else ""
-        self._compiled: Callable[[Tensor], Tensor] | None = None
-        self._shape: torch.Size | None = None
+        self._compiled: Callable[..., Any] | None = None
+        self._shapes: Any = None
         self._steps, self._started = 0, 0.0
 
     def consider(self, device: torch.device, steps_left: int) -> bool:
@@ -44,19 +47,20 @@ class Compiling:
         self.note = "compiling" if self.choice else ""
         return self.choice
 
-    def __call__(self, x: Tensor, has_hooks: bool) -> Tensor:
+    def __call__(self, x: Tensors, has_hooks: bool) -> Any:
         """Compiled code would miss a hook that is added later, and another shape is not worth a second wait."""
-        self._shape = self._shape or x.shape
-        if not self.choice or has_hooks or x.shape != self._shape:
+        shapes = mapped(Tensor.size, x)
+        self._shapes = self._shapes or shapes
+        if not self.choice or has_hooks or shapes != self._shapes:
             self.note = "not compiled, for its hooks" if self.choice and has_hooks else self.note
-            return self.model(x)
+            return called(self.model, x)
         try:
             self._compiled = self._compiled or torch.compile(self.model, dynamic=False)
-            logits, self.note = self._compiled(x), "compiled"
+            outputs, self.note = called(self._compiled, x), "compiled"
         except Exception:  # no compiler, or code that it cannot take; a fault of the model's own shows again below
             self.choice, self.note = False, "could not compile"
-            return self.model(x)
-        return logits
+            return called(self.model, x)
+        return outputs
 
 
 def gains_from_compiling(device: torch.device) -> bool:

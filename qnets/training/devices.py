@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from qnets.data import Batches
 from qnets.layers.base import quantized_layers
-from qnets.layers.inspection import evaluating
+from qnets.layers.inspection import device_of, takes, takes_floats
 from qnets.levels import is_signs
+from qnets.tensors import Tensors, leaves, mapped
 from qnets.torch_internals import cpu_has_bfloat16
 
 
@@ -64,13 +65,24 @@ def seeded_generators(seed: int, device: torch.device) -> Iterator[None]:
 
 def resident(data: Any, device: torch.device) -> Any:
     """Moves in-memory data to a CUDA device, if it leaves three quarters of the free memory for the model."""
-    if device.type == "cuda" and isinstance(data, Batches) and data.x.nbytes < torch.cuda.mem_get_info(device)[0] / 4:
-        return data.to(device)
-    return data
+    if device.type != "cuda" or not isinstance(data, Batches):
+        return data
+    nbytes = sum(part.nbytes for part in leaves((data.x, data.y)))
+    return data.to(device) if nbytes < torch.cuda.mem_get_info(device)[0] / 4 else data
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Moves a batch. Pinned memory lets the copy to a CUDA device run without stalling the host."""
+def device_for(model: Any) -> torch.device | None:
+    """Where its batches must be. A packed model runs wherever they are."""
+    return device_of(model) if isinstance(model, nn.Module) else None
+
+
+def sent(batch: Tensors, device: torch.device | None) -> Tensors:
+    """On a device, or else all where the first tensor is."""
+    return mapped(functools.partial(_send, device=device or leaves(batch)[0].device), batch)
+
+
+def _send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Pinned memory lets the copy to a CUDA device run without stalling the host."""
     if device.type == "cuda" and tensor.device.type == "cpu":
         return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
     return tensor.to(device)
@@ -93,23 +105,22 @@ def gains_from_bfloat16(model: nn.Module, device: torch.device) -> bool:
     return has_fast_bfloat16(device) and has_convolutions(model) and not on_bits
 
 
-def best_layout(model: Any, x: Tensor) -> Callable[[Tensor], Tensor]:
-    """A function that puts batches like `x` in the memory order in which this model is fastest."""
-    if x.ndim != 4 or x.is_mps or not has_convolutions(model):  # MPS has had faults with channels-last
+def best_form(model: Any, x: Tensors) -> Callable[[Tensors], Tensors]:
+    """A function that gives batches like `x` the type that this model takes, and the memory order that is fastest."""
+    if not isinstance(x, Tensor):
         return _unchanged
-    try:
-        with evaluating(model):
-            model(_channels_last(x[:2]))
-    except RuntimeError:  # most often a `view` in the model's forward, which needs the usual order
-        return _unchanged
-    return _channels_last
+    if not x.is_floating_point():
+        return Tensor.float if takes_floats(model, x) else _unchanged
+    # MPS has had faults with channels-last, and a `view` in a model's forward needs the usual order.
+    suits = x.ndim == 4 and not x.is_mps and has_convolutions(model) and takes(model, _channels_last(x[:2]))
+    return _channels_last if suits else _unchanged
 
 
 def has_convolutions(model: Any) -> bool:
     return isinstance(model, nn.Module) and any(parameter.ndim == 4 for parameter in model.parameters())
 
 
-def _unchanged(x: Tensor) -> Tensor:
+def _unchanged(x: Tensors) -> Tensors:
     return x
 
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from qnets.data import Batches
 from qnets.ops.choice import has_stock
-from qnets.tensors import as_tensor
-from qnets.training.devices import seeded_generators, send
+from qnets.tensors import Tensors, as_tensors, check_rows, count_rows, leaves, mapped
+from qnets.training.devices import best_form, device_for, seeded_generators, sent
 
-Batch = tuple[Tensor, Tensor]
+Batch = tuple[Tensors, Tensors]
 Data = Iterable[Any]
 
 
@@ -22,17 +22,21 @@ def batches(data: Data, device: torch.device | None) -> Iterator[Batch]:
     for batch in data:
         if not (isinstance(batch, tuple | list) and len(batch) == 2):
             raise TypeError(
-                f"expected an iterable of (x, y) batches, but it gave a {type(batch).__name__}; "
-                "for whole arrays use qnets.data.Batches(x, y)"
+                f"expected an iterable of (x, y) batches, but it gave a {type(batch).__name__}; for whole arrays use "
+                "qnets.data.Batches(x, y), and put several inputs or targets in a tuple or a dictionary"
             )
-        x, y = map(as_tensor, batch)
-        if not x.ndim or not y.ndim or len(x) != len(y):
-            raise ValueError(
-                f"expected a batch with one label for each row, got shapes {tuple(x.shape)} and {tuple(y.shape)}; "
-                "a Dataset needs a DataLoader around it"
-            )
-        if len(x):
-            yield send(x, device or x.device), send(y, device or x.device)
+        x, y = (as_tensors(tuple(part) if isinstance(part, list) else part) for part in batch)  # as loaders collate
+        check_rows(x, y, "; a Dataset needs a DataLoader around it")
+        if count_rows(x):
+            yield sent((x, y), device)
+
+
+def arranged(model: Any, data: Data) -> Iterator[Batch]:
+    """The batches, where the model is and in the form that suits it."""
+    arrange = None
+    for x, y in batches(data, device_for(model)):
+        arrange = arrange or best_form(model, x)
+        yield arrange(x), y
 
 
 class Feed:
@@ -43,16 +47,19 @@ class Feed:
 
     def __init__(self, data: Any, device: torch.device) -> None:
         self.data, self.device = data, device
-        is_stock = has_stock(data, Batches, "__iter__", "draw", "take")
-        self.is_resident = is_stock and data.x.device == data.y.device == device
+        self.is_drawn = has_stock(data, Batches, "__iter__")
+        is_stock = self.is_drawn and has_stock(data, Batches, "draw", "take")
+        self.is_resident = is_stock and all(part.device == device for part in leaves((data.x, data.y)))
         self._sources = self._sources_now()
 
-    def inputs(self, count: int, least: int) -> Iterator[tuple[Tensor, ...]]:
+    def inputs(self, count: int, least: int) -> Iterator[tuple[Tensors, ...]]:
         """One pass of about `count` steps. A last batch of under `least` rows joins the one before it."""
-        stream = zip(self.data.draw()) if self.is_resident else batches(self.data, self.device)
-        return _with_last_merged(stream, count, least)
+        if self.is_resident:
+            return _with_last_merged(zip(self.data.draw(training=True)), count, least)
+        data = map(self.data.take, self.data.draw(training=True)) if self.is_drawn else self.data
+        return _with_last_merged(batches(data, self.device), count, least)
 
-    def load(self, *inputs: Tensor) -> Any:
+    def load(self, *inputs: Tensors) -> Any:
         return self.data.take(*inputs) if self.is_resident else inputs
 
     def has_changed(self) -> bool:
@@ -61,21 +68,25 @@ class Feed:
         return not all(map(operator.is_, before, self._sources))
 
     def _sources_now(self) -> tuple[Any, ...]:
-        return (self.data.x, self.data.y, self.data.augment) if self.is_resident else ()
+        return (*leaves((self.data.x, self.data.y)), self.data.augment) if self.is_resident else ()
 
 
-def _with_last_merged(stream: Iterator[Any], count: int, least: int) -> Iterator[tuple[Tensor, ...]]:
+def _with_last_merged(stream: Iterator[Any], count: int, least: int) -> Iterator[tuple[Tensors, ...]]:
     """A batchnorm needs two rows."""
     for number, batch in enumerate(stream, 1):
         if number == count - 1:
-            batch = tuple(part.clone() for part in batch)  # a loader may fill the same tensors again
+            batch = mapped(Tensor.clone, batch)  # a loader may fill the same tensors again
             if last := next(stream, None):
-                if len(last[0]) < least <= len(batch[0]) and last[0].shape[1:] == batch[0].shape[1:]:
-                    last = tuple(map(torch.cat, zip(batch, last, strict=True)))
+                if count_rows(last) < least <= count_rows(batch) and _row_shapes(last) == _row_shapes(batch):
+                    last = mapped(lambda *parts: torch.cat(parts), batch, last)
                 else:
                     yield batch
                 batch = last
         yield batch
+
+
+def _row_shapes(batch: Tensors) -> Any:
+    return mapped(lambda part: part.shape[1:], batch)
 
 
 @contextmanager
@@ -99,11 +110,11 @@ class Sample:
             self.data = data.sample(rows)
             self.capped = self.data.rows < data.rows
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         seen = 0
-        for batch in self.data:
+        for batch in batches(self.data, None):
             if self.rows is not None and seen >= self.rows:
                 self.capped = True
                 return
-            yield batch  # its reader checks it before we go on
-            seen += len(batch[0])
+            yield batch
+            seen += count_rows(batch)

@@ -21,8 +21,10 @@ from qnets.data import Batches
 from qnets.data.batches import fixed_order
 from qnets.layers.inspection import device_of, evaluating
 from qnets.quantizers import Quantizer
-from qnets.training.devices import seeded_generators
-from qnets.training.feeding import Sample, batches, seeded_pass
+from qnets.tensors import Tensors, called, leaves, mapped
+from qnets.training.devices import best_form, seeded_generators
+from qnets.training.feeding import Batch, Sample, batches, seeded_pass
+from qnets.training.outputs import tensors_among
 
 Fields = dict[tuple[str, str], Any]
 
@@ -151,22 +153,25 @@ def describe_data(data: Any) -> Any:
     if data is None:
         return None
     if isinstance(data, Batches):
-        return [list(data.x.shape), described(data.augment), _checksum(data.sample(SAMPLED_ROWS).x), _checksum(data.y)]
+        parts = leaves((data.sample(SAMPLED_ROWS).x, data.y))
+        return [[list(part.shape) for part in leaves(data.x)], described(data.augment), *map(_checksum, parts)]
     length, seeds = operator.length_hint(data), (0, 0)
     if isinstance(data, DataLoader) and data.batch_size and (length := operator.length_hint(data.sampler)):
         order, seeds = fixed_order(len(data.dataset))[:LOADED_ROWS].tolist(), (0, 1)  # type: ignore[arg-type]
         data = DataLoader(data.dataset, 64, sampler=order, collate_fn=data.collate_fn)
-    first, again = ([*map(_checksum, first_rows(data, LOADED_ROWS, seed))] for seed in seeds)
+    first, again = (_checksums(first_batches(data, LOADED_ROWS, seed)) for seed in seeds)
     return [length, *(one if one == two else None for one, two in zip(first, again, strict=True))]
 
 
-def first_rows(data: Any, rows: int, seed: int = 0) -> list[Tensor]:
-    """The inputs and labels of the first batch; or, flat, of as many as make up these rows."""
+def first_batches(data: Any, rows: int, seed: int = 0) -> list[Batch]:
+    """As many as make up these rows."""
     with seeded_pass(seed, 0, data, CPU):
-        found = [[part.clone() for part in batch] for batch in batches(Sample(data, rows), CPU)]
-    return (
-        found[0] if len(found) == 1 else [torch.cat([*map(torch.flatten, parts)]) for parts in zip(*found, strict=True)]
-    )
+        return [mapped(Tensor.clone, batch) for batch in batches(Sample(data, rows), CPU)]
+
+
+def _checksums(found: list[Batch]) -> list[Any]:
+    """One for each of the inputs and targets."""
+    return [_checksum(torch.cat([*map(torch.flatten, parts)])) for parts in zip(*map(leaves, found), strict=True)]
 
 
 def _checksum(values: Tensor) -> Any:
@@ -178,11 +183,18 @@ def _checksum(values: Tensor) -> Any:
     return [float((part * weights).sum()) for part in (values.relu(), (-values).relu())]
 
 
-def probe(model: nn.Module, like: Tensor) -> Tensor:
-    """The model's outputs for some fixed rows of noise, which show a change to its code."""
+def probe(model: nn.Module, like: Tensors) -> Tensor | None:
+    """The model's outputs for some fixed rows of noise, which show a change to its code. Integers are 0 or 1."""
+
+    def noise(part: Tensor) -> Tensor:
+        values = torch.rand(PROBED_ROWS, *part.shape[1:], device=CPU)
+        return (values if part.is_floating_point() else values.round()).to(device_of(model), part.dtype)
+
     with seeded_generators(0, device_of(model)), evaluating(model):
-        noise = torch.rand(PROBED_ROWS, *like.shape[1:], device=CPU).to(device_of(model), like.dtype)
-        return model(noise).float().reshape(PROBED_ROWS, -1).cpu()
+        x = mapped(noise, like)
+        outputs = tensors_among(called(model, best_form(model, x)(x))).values()
+    rows = [part.float().reshape(PROBED_ROWS, -1).cpu() for part in outputs if part.shape[:1] == (PROBED_ROWS,)]
+    return torch.cat(rows, 1) if rows else None
 
 
 def is_alike(one: Any, other: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -13,20 +13,25 @@ from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLR
 from tqdm.auto import tqdm
 
 from qnets.backends.cpu.allocator import reusing_memory
+from qnets.data import Batches
 from qnets.files import StrPath
+from qnets.layers.targets import note_training
 from qnets.optim.recipe import DefaultRecipe, MuonRecipe, Recipe
 from qnets.optim.schedule import TensorSchedule
-from qnets.training.arguments import check_arguments, check_options, optimizer_and_scheduler
+from qnets.training.arguments import check_arguments, check_metrics, check_options, optimizer_and_scheduler
 from qnets.training.batchnorms import settle_batchnorms
 from qnets.training.checkpoint import Checkpoint, RunState
 from qnets.training.devices import choose_device, gains_from_bfloat16, on_side_stream, resident
 from qnets.training.distillation import Teacher
 from qnets.training.feeding import Data, Sample, seeded_pass
-from qnets.training.history import History
+from qnets.training.history import History, shown
+from qnets.training.losses import Loss, is_own
 from qnets.training.measuring import Measuring
-from qnets.training.meter import Loss
+from qnets.training.meter import Meter
 from qnets.training.ranks import Ranks, whole
+from qnets.training.recognizing import by_key, find_tasks
 from qnets.training.stepping import Stepper
+from qnets.training.tasks import Classes
 
 
 def train_model(
@@ -38,7 +43,10 @@ def train_model(
     optimizer: Optimizer | Callable[[Any], Optimizer] | MuonRecipe | None = None,
     scheduler: LRScheduler | Callable[[Optimizer], LRScheduler] | None = None,
     schedule_by: Literal["epoch", "batch"] | None = None,
-    loss: Loss = cross_entropy,
+    loss: Loss | None = None,
+    task: Any = None,
+    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
+    patience: int | None = None,
     teacher: nn.Module | Teacher | None = None,
     device: torch.device | str = "auto",
     bfloat16: bool | None = None,
@@ -51,20 +59,25 @@ def train_model(
     checkpoint: StrPath | None = None,
     progress: bool = True,
 ) -> History:
-    """Trains a classifier in place, and leaves it on the device in evaluation mode.
+    """Trains a model in place, and leaves it on the device in evaluation mode.
 
     Ctrl-C keeps the model as it is and returns the history so far. Under `torchrun` the processes share the run.
 
     Args:
-        model: Any module that maps a batch to logits (N, classes), or to one logit for two classes.
-        train: An iterable of (x, y) batches that can be iterated again. Labels are indices or one-hot rows.
+        model: Any module. Inputs in a tuple or a dictionary are its arguments, by place or by name.
+        train: An iterable of (x, y) batches that can be iterated again. Several targets are laid out as the outputs.
         test: The same, measured before training and after each epoch.
         epochs: Passes over `train`.
         optimizer: Used as it is; or a function from parameters to an optimizer; or a recipe, which brings its
             schedule. `None` means the default recipe.
         scheduler: A torch scheduler, or a function from the optimizer to one. It replaces the recipe's schedule.
         schedule_by: When the scheduler steps. By default OneCycleLR and CyclicLR step by batch, others by epoch.
-        loss: Maps (logits, labels) to the batch's mean loss. A recipe smooths `cross_entropy`'s labels.
+        loss: Maps (outputs, targets) to the batch's mean loss. The default is the task's: a cross-entropy, whose
+            labels a recipe smooths, a binary one, or the squared error in units of the targets' spread.
+        task: "classes", "tokens" (classes on the last axis), "labels" (a yes or a no for each output), "regression"
+            or "custom"; or one for each target. By default the outputs, targets and loss tell it, or it is refused.
+        metrics: By name, functions from (outputs, targets) to a batch's mean, to be measured after each epoch.
+        patience: Stops after so many epochs with no lower loss on `test`, and leaves the best epoch's weights.
         teacher: A trained model to distil from, or a `Teacher` with other settings.
         device: "auto" is CUDA or MPS when present, else the CPU.
         bfloat16: Whether training steps use autocast. By default convolutional models do, on hardware that has it,
@@ -80,7 +93,8 @@ def train_model(
         progress: Whether to show a bar. It shows on a terminal or in a notebook, never in a log.
     """
     check_arguments(model, train, test, epochs, schedule_by, train_rows)
-    check_options(loss, callback, compile)
+    check_options(loss, callback, compile, patience, test)
+    check_metrics(metrics)
     device = choose_device(device)
     ranks = Ranks.join(device)
     model.to(device)
@@ -90,23 +104,31 @@ def train_model(
         if isinstance(helper, nn.Module):
             helper.to(device)
     recipe = DefaultRecipe() if optimizer is None else optimizer if isinstance(optimizer, Recipe) else None
-    smoothed = nn.CrossEntropyLoss(label_smoothing=recipe.smoothing) if recipe and loss is cross_entropy else loss
     settle = bool(recipe) if settle is None else settle
     bfloat16 = gains_from_bfloat16(model, device) if bfloat16 is None else bfloat16
     given_seed, seed = seed, ranks.first(int(torch.randint(2**31, (), device="cpu") if seed is None else seed))
     with seeded_pass(seed, 0, train, device):
         steps = operator.length_hint(train) or sum(1 for _ in train)
+    with seeded_pass(0, 0, train, device):
+        tasks = find_tasks(model, whole(train), loss, task)
+    if not is_own(loss) and any(each.name == "custom" for each in tasks):
+        raise ValueError("a custom task needs a loss function of your own")
+    loss = None if loss is cross_entropy and all(isinstance(each, Classes) for each in tasks) else loss
+    names = by_key(tasks, [each.name for each in tasks])
 
     optimizer, schedule = optimizer_and_scheduler(model, recipe or optimizer, scheduler, schedule_by, epochs * steps)
     by_batch = schedule_by == "batch" if schedule_by else isinstance(schedule, OneCycleLR | CyclicLR)
     by_batch = by_batch or isinstance(schedule, TensorSchedule)
-    run = RunState(model, optimizer, schedule, seed)
+    run = RunState(model, optimizer, schedule, seed, patience)
     if checkpoint:
         given = {
             "recipe": recipe,
+            "task": names,
             "loss": loss,
+            "choice of metrics": dict(metrics or {}),
+            "choice of patience= or none": patience is None,
             "teacher": teacher and [teacher, [*teacher.model.state_dict().values()]],
-            "batch size or shuffling": [getattr(train, name, None) for name in ("batch_size", "shuffle")],
+            "batch size or shuffling": [getattr(train, "batch_size", None), getattr(train, "shuffle", 0) is False],
             "choice of schedule": [scheduler is None, by_batch],
             "choice of settle= and train_rows=": [settle, train_rows],
             "choice of test= and record_flips=": [test is not None, record_flips],
@@ -116,38 +138,44 @@ def train_model(
         (file := Checkpoint(checkpoint, run, given, data, asked=[epochs, callback])).open(epochs, ranks)
 
     history = run.history
+    note_training(model, names, train.features if isinstance(train, Batches) else None)
     # None shows the bar on a terminal only, which a notebook is not.
     quiet = (False if "ipykernel" in sys.modules else None) if progress and ranks.rank == 0 else True
     bar = tqdm(total=epochs * steps, initial=history.epochs * steps, unit="batch", disable=quiet)
     try:
         with reusing_memory(), on_side_stream(device), bar:
-            measuring = Measuring(model, Sample(whole(train), train_rows), test, loss, ranks, record_flips)
+            meter = Meter(model, tasks, loss, metrics)
+            measuring = Measuring(model, Sample(whole(train), train_rows), test, meter, ranks, record_flips)
+            meter = Meter(model, tasks, loss, smoothing=recipe.smoothing if recipe else 0.0)
             update = optimizer, schedule if by_batch else None
-            stepper = Stepper(model, train, *update, smoothed, teacher, device, bfloat16, compile, ranks)
-            while (epoch := len(history.times)) <= epochs and not run.stopped:
+            stepper = Stepper(model, train, *update, meter, teacher, device, bfloat16, compile, ranks)
+            while (epoch := len(history.times)) <= epochs and not (run.stopped or run.is_out_of_patience):
                 with seeded_pass(run.seed, epoch, train, device):
                     measuring.begin()
                     if epoch:
                         stepper.run_epoch(epoch, epochs, steps, bar)
-                    if settle and 0 < epoch == epochs:
+                    if is_settled := settle and epoch > 0 and (epoch == epochs or patience is not None):
                         settle_batchnorms(model, whole(train))
                     measuring.end(history)
+                run.keep_if_best()
                 bar.set_description(_headline(history, epochs))
                 if epoch and schedule and not by_batch:
                     schedule.step(*history.losses[-1:] if isinstance(schedule, ReduceLROnPlateau) else ())
                 if epoch and callback:
                     run.follow(callback, ranks)
-                if run.stopped and settle and epoch < epochs:
+                if run.stopped and settle and not is_settled:
                     settle_batchnorms(model, whole(train))
                     measuring.end(history, again=True)
                 if checkpoint and ranks.rank == 0:
                     file.save()
     except KeyboardInterrupt:
         history.interrupted = True
+    run.return_to_best()
     model.eval()
     return history
 
 
 def _headline(history: History, epochs: int) -> str:
-    split, scores = ("test", history.test_acc) if history.test_acc else ("train", history.train_acc)
-    return f"epoch {history.epochs}/{epochs}, {split} {scores[-1]:.2%}"
+    name = history.headline
+    split, curves = ("test", history.curves("test")) if history.test_losses else ("train", history.curves("train"))
+    return f"epoch {history.epochs}/{epochs}, {split} {name} {shown(name, curves[name][-1])}"

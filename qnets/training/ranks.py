@@ -10,6 +10,7 @@ from torch import distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
 from qnets.data.batches import fixed_order
+from qnets.tensors import Tensors, mapped
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,9 @@ class Ranks:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         return cls(dist.get_rank(), dist.get_world_size())
 
-    def share(self, rows: Tensor) -> Tensor:
+    def share(self, batch: Tensors) -> Tensors:
         """This rank's rows of a batch that all ranks have."""
-        return rows[self.rank :: self.count]
+        return mapped(lambda rows: rows[self.rank :: self.count], batch)
 
     def wrap(self, model: nn.Module) -> nn.Module:
         return nn.parallel.DistributedDataParallel(model) if self.count > 1 else model

@@ -15,6 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 from qnets.backends.cpu.tape import Tape
 from qnets.backends.cuda.replay import capturing
 from qnets.ops.choice import backend_for
+from qnets.tensors import Tensors, leaves, mapped
 from qnets.training.predictable import Snapshot
 
 MOST_TAPED = 2**20  # elements in a batch, an activation or a weight: beyond this, Python is a small share of a step
@@ -24,12 +25,11 @@ REPAYING = 8  # replays that make up for a recording
 
 class _Recorded(NamedTuple):
     recording: Any
-    inputs: list[Tensor]
+    inputs: tuple[Tensors, ...]
     result: Any
 
-    def replay(self, inputs: Sequence[Tensor]) -> bool:
-        for kept, x in zip(self.inputs, inputs, strict=True):
-            kept.copy_(x)
+    def replay(self, inputs: tuple[Tensors, ...]) -> bool:
+        mapped(Tensor.copy_, self.inputs, inputs)
         return self.recording.replay()
 
 
@@ -59,12 +59,12 @@ class Replay:
         self._recorded_kind: Any = None
         self._last_kind: Any = None
 
-    def begin(self, work: Callable[..., Any], *inputs: Tensor) -> Any:
+    def begin(self, work: Callable[..., Any], *inputs: Tensors) -> Any:
         """work(*inputs), the first stage, which settles how the step runs."""
         if not self.snapshot.is_current():
             self.snapshot = Snapshot(*self.modules)
             self.forget()
-        kind = [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in inputs]
+        kind = mapped(lambda x: (x.shape, x.stride(), x.dtype, x.device, x.requires_grad), inputs)
         self._streak, self._last_kind = self._streak + 1 if kind == self._last_kind else 0, kind
         if kind == self._recorded_kind and self.is_allowed:
             if self._stages[FIRST].replay(inputs):
@@ -72,20 +72,20 @@ class Replay:
                 return self._stages[FIRST].result
             self.forget()
         # A recording always follows a step like it, which has loaded, compiled and allocated all that it needs.
-        self.is_on = self._streak >= self._patience and self._may_record(inputs)
+        self.is_on = self._streak >= self._patience and self._may_record(leaves(inputs))
         if self.is_on:
             self.forget()
             self._recorded_kind = kind
         return self.stage(FIRST, work, *inputs)
 
-    def stage(self, name: str, work: Callable[..., Any], *inputs: Tensor) -> Any:
+    def stage(self, name: str, work: Callable[..., Any], *inputs: Tensors) -> Any:
         """work(*inputs). It may also read earlier stages' results, and tensors that are only changed in place."""
         if not self.is_on:
             return work(*inputs)
         if name in self._stages:
             self._stages[name].replay(inputs)
         else:
-            kept, recording = [x.clone() for x in inputs], self._new_recording(name, inputs)
+            kept, recording = mapped(Tensor.clone, inputs), self._new_recording(name, leaves(inputs))
             self._stages[name] = _Recorded(recording, kept, recording.record(lambda: work(*kept)))
         return self._stages[name].result
 

@@ -13,13 +13,15 @@ from tqdm.auto import tqdm
 
 from qnets.backends.cpu.memory_order import ordered_like
 from qnets.optim.schedule import TensorSchedule
+from qnets.tensors import Tensors, count_rows
 from qnets.torch_internals import OPTIMIZER_HOOK_TABLES
 from qnets.training.batchnorms import start_training
 from qnets.training.compiling import Compiling
-from qnets.training.devices import best_layout
+from qnets.training.devices import best_form
 from qnets.training.distillation import Teacher
 from qnets.training.feeding import Data, Feed
-from qnets.training.meter import Loss, Meter
+from qnets.training.history import shown
+from qnets.training.meter import Meter
 from qnets.training.ranks import ALONE, Ranks, shards_itself
 from qnets.training.replay import Replay, has_living_graph, is_graphed
 
@@ -37,7 +39,7 @@ class Stepper:
     train: Data
     optimizer: Optimizer
     schedule: Any
-    loss: Loss
+    meter: Meter
     teacher: Teacher | None
     device: torch.device
     bfloat16: bool
@@ -47,7 +49,6 @@ class Stepper:
     def __post_init__(self) -> None:
         replica = self.ranks.wrap(self.model)
         self.passes = Compiling(replica, self.compile, self.ranks.first)
-        self.meter = Meter(self.model, self.loss, self.device)
         self.replay = Replay(replica, *self.meter.modules, *([self.teacher.model] if self.teacher else []))
         if is_graphed(self.device):
             self.replay.is_allowed = not has_living_graph(self.model)
@@ -55,35 +56,38 @@ class Stepper:
             self.replay.is_allowed = not (self.compile or self.bfloat16)  # a tape sees neither
         self.sharing = ALONE if shards_itself(self.train) else self.ranks
         self.feed = Feed(self.train, self.device)
-        self.arrange: Callable[[Tensor], Tensor] | None = None
+        self.arrange: Callable[[Tensors], Tensors] | None = None
+        self.lessons: Any = None
 
     def run_epoch(self, epoch: int, epochs: int, steps: int, bar: tqdm) -> None:
         start_training(self.model)
         self.meter.start(f"the training data in epoch {epoch}")
         is_live = self.device.type == "cpu" and not bar.disable  # reading would make an accelerator wait
         for done, inputs in enumerate(self.feed.inputs(steps, least=2 * self.sharing.count)):
-            if len(inputs[0]) < self.sharing.count:
-                raise ValueError(
-                    f"a batch of {len(inputs[0])} rows cannot be shared among {self.ranks.count} processes"
-                )
+            if (rows := count_rows(inputs[0])) < self.sharing.count:
+                raise ValueError(f"a batch of {rows} rows cannot be shared among {self.ranks.count} processes")
             if self.feed.has_changed() | self.passes.consider(self.device, (epochs - epoch + 1) * steps - done):
                 self.replay.forget()
             if self.passes.note == "compiling":
                 bar.set_postfix_str("compiling")
-            self._step(inputs)
+            self._step(inputs, rows)
             if done % STEPS_A_LOOK == 0:
-                figures = ["loss {:.3f}, accuracy {:.1%}".format(*self.meter.read())] if is_live else []
+                figures = self._figures() if is_live else []
                 bar.set_postfix_str(", ".join(filter(None, [*figures, self.passes.note])), refresh=False)
             bar.update()
         self.optimizer.zero_grad()
         self.meter.read(self.ranks)
 
-    def _step(self, inputs: tuple[Tensor, ...]) -> None:
+    def _figures(self) -> list[str]:
+        reading = self.meter.read()
+        return [f"{name} {shown(name, value)}" for name, value in ({"loss": reading.loss} | reading.figures).items()]
+
+    def _step(self, inputs: tuple[Tensors, ...], rows: int) -> None:
         replay = self.replay
-        x, y, logits, taught = replay.begin(self._forward, *inputs)
-        judge = functools.partial(self._judge, x, y, taught, len(inputs[0]))
+        x, y, outputs, taught = replay.begin(self._forward, *inputs)
+        judge = functools.partial(self._judge, x, y, taught, rows)
         if replay.is_on and self.meter.is_predictable:
-            gradients = replay.stage("learn", lambda: self._gradients(judge(logits)))
+            gradients = replay.stage("learn", lambda: self._gradients(judge(outputs)))
             self.meter.check()
             has_hooks = sum(map(len, OPTIMIZER_HOOK_TABLES)) > 1  # other than the one that clips
             if isinstance(self.schedule, TensorSchedule) and not has_hooks:
@@ -91,43 +95,49 @@ class Stepper:
             self.optimizer.zero_grad()
         else:
             self.optimizer.zero_grad()
-            gradients = self._learn_outside(judge, logits)
+            gradients = self._learn_outside(judge, outputs)
             self.meter.check()
         for weight, gradient in gradients.items():  # copies, since a user's optimizer may keep them
             weight.grad = gradient.clone() if weight.grad is None else weight.grad.add_(gradient)
         self._update()
 
-    def _learn_outside(self, judge: Callable[[Tensor], Tensor], logits: Tensor) -> dict[Any, Tensor]:
-        """Runs the loss and autograd. In a replayed step that stops at the logits, and the rest is returned."""
+    def _learn_outside(self, judge: Callable[[Any], Tensor], outputs: Any) -> dict[Any, Tensor]:
+        """Runs the loss and autograd. In a replayed step that stops at the outputs, and the rest is returned."""
         if self.replay.is_on:
-            judge((leaf := logits.detach().requires_grad_()).clone()).backward()
-            to_logits = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
-            return self.replay.stage("backward", functools.partial(self._gradients, logits), to_logits)
+            judge((leaf := outputs.detach().requires_grad_()).clone()).backward()
+            to_outputs = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+            return self.replay.stage("backward", functools.partial(self._gradients, outputs), to_outputs)
         passes: list[Tensor] = []
-        if isinstance(logits, Tensor) and logits.requires_grad and not self.meter.is_predictable:
-            logits.register_hook(passes.append)
-        loss = judge(logits)
+        if not self.meter.is_predictable:
+            self.replay.is_allowed &= isinstance(outputs, Tensor)  # there is no one place to stop autograd at
+            if self.replay.is_allowed and outputs.requires_grad:
+                outputs.register_hook(passes.append)
+        loss = judge(outputs)
         self.replay.is_allowed &= not passes  # a loss that takes derivatives itself needs the real graph
         loss.backward()
         return {}
 
-    def _forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """This rank's rows, their labels, their logits, and the teacher's."""
+    def _forward(self, *inputs: Tensors) -> tuple[Tensors, Tensors, Any, Any]:
+        """This rank's rows, their targets, their outputs, and the teacher's."""
         x, y = self.feed.load(*inputs)
-        self.arrange = self.arrange or best_layout(self.model, x)
+        self.arrange = self.arrange or best_form(self.model, x)
         x, y = self.arrange(self.sharing.share(x)), self.sharing.share(y)
+        if self.teacher and not self.lessons:
+            self.lessons = self.teacher.lessons(x, self.meter.tasks)
         # Autocast's cache would keep weights from before a graph was captured.
         with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if self.bfloat16 else nullcontext():
-            logits = self.passes(x, self.replay.snapshot.has_hooks)
-        return x, y, logits, self.teacher.logits(x) if self.teacher else None
+            outputs = self.passes(x, self.replay.snapshot.has_hooks)
+        return x, y, outputs, self.teacher.outputs(x) if self.teacher else None
 
-    def _judge(self, x: Tensor, y: Tensor, taught: Tensor | None, all_rows: int, logits: Tensor) -> Tensor:
+    def _judge(self, x: Tensors, y: Tensors, taught: Any, all_rows: int, outputs: Any) -> Tensor:
         """Counts the batch, and returns what is to be minimized."""
-        loss = self.meter.add(x, logits, y)
-        if self.teacher and taught is not None:
-            loss = self.teacher.blend(loss, self.meter.scores(x, logits), taught)
+        loss = self.meter.add(x, outputs, y)
+        if self.teacher:
+            loss = self.teacher.blend(loss, outputs, taught, self.lessons)
         if self.sharing.count > 1:
-            loss = loss * (self.sharing.count * len(x) / all_rows)  # each row counts the same when shares are uneven
+            loss = loss * (
+                self.sharing.count * count_rows(x) / all_rows
+            )  # each row counts the same when shares are uneven
         return loss
 
     def _gradients(self, output: Tensor, to_output: Tensor | None = None) -> dict[Any, Tensor]:

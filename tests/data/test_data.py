@@ -45,7 +45,7 @@ def test_mnist_reads_the_folder_in_qnets_data(offline, digits, tmp_path, monkeyp
     write_idx(tmp_path, digits)
     monkeypatch.setenv("QNETS_DATA", str(tmp_path))
     train, test = data.mnist(batch_size=4)
-    assert (len(train), train.shuffle, test.shuffle) == (3, True, False)
+    assert (len(train), train.shuffle, test.shuffle) == (3, True, None)
     assert torch.equal(test.x, digits[1].x[:9])
 
 

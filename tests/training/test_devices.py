@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
 import qnets
@@ -13,6 +12,7 @@ from qnets.training.arguments import optimizer_and_scheduler
 from qnets.training.meter import Meter
 from qnets.training.ranks import ALONE
 from qnets.training.stepping import Stepper
+from qnets.training.tasks import Classes
 
 META = torch.device("meta")
 
@@ -21,11 +21,11 @@ META = torch.device("meta")
 @pytest.mark.parametrize("build", [qnets.models.mlp, qnets.models.mnist_cnn])
 def test_an_epoch_stays_on_the_device_and_reads_back_once(build, resident, digits, monkeypatch):
     reads = []
-    monkeypatch.setattr(Meter, "read", lambda meter, ranks=ALONE: reads.append(meter.counts.device))
+    monkeypatch.setattr(Meter, "read", lambda meter, ranks=ALONE: reads.append(meter.totals[None].device))
     model, data = build().to(META), digits[0].sample(300).augmented()
     optimizer, teacher = torch.optim.Adam(model.parameters()), qnets.Teacher(build(False).to(META))
     data = data.to(META) if resident else data
-    stepper = Stepper(model, data, optimizer, None, cross_entropy, teacher, META, False, None, ALONE)
+    stepper = Stepper(model, data, optimizer, None, Meter(model, [Classes()]), teacher, META, False, None, ALONE)
     stepper.run_epoch(1, 1, len(data), tqdm(disable=True))
     assert reads == [META]
     assert {int(state["step"]) for state in optimizer.state.values()} == {3}
