@@ -13,7 +13,7 @@ import qnets
 from qnets.files import check_writable, is_same_file, replacing
 
 DATA_SETS = ("mnist", "mnist-sample", "fashion-mnist", "cifar10")
-TABLE_EPOCHS = 60
+TABLE_STEPS = 10_000
 SUFFIXES = {"onnx": ".onnx", "qonnx": ".qonnx.onnx", "c": ".c", "rules": ".rules.txt"}
 
 
@@ -138,7 +138,8 @@ def train(options: argparse.Namespace) -> None:
     torch.manual_seed(options.seed)
     if is_table:
         data, test = qnets.data.table(options.data, **given, seed=options.seed)
-        model, epochs = qnets.models.tabular(data.x, data.y), TABLE_EPOCHS
+        model = qnets.models.tabular(data.x, data.y, task="classes" if data.classes else "regression")
+        epochs = min(100, max(10, TABLE_STEPS // len(data)))
     else:
         data, test, build = _images(options.data, options.size or 32)
         model, epochs = build(True), 15

@@ -85,6 +85,8 @@ def is_exporting() -> bool:
 def overload_with_out(operation: Any) -> Any:
     """The form of an operation that takes the same arguments and writes to `out`, if it has one."""
     packet, arguments = operation.overloadpacket, [(item.name, str(item.type)) for item in operation._schema.arguments]
+    if ("reduction", "int") in arguments:  # a loss would resize `out` to hold its terms
+        return None
     for other in (getattr(packet, name) for name in packet.overloads()):
         if [(item.name, str(item.type)) for item in other._schema.arguments] == [*arguments, ("out", "Tensor")]:
             return other._op

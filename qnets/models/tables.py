@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from qnets.checks import FEW
 from qnets.layers import Denormalize, FeatureQuantizer, Normalize, QuantDense
 from qnets.layers.targets import mean_and_spread
 from qnets.models.networks import check_flag
@@ -11,7 +12,14 @@ from qnets.tensors import as_tensor
 
 
 def tabular(
-    x: Any, y: Any, *, quantized: bool = True, hidden: int = 256, thresholds: int = 16, dropout: float = 0.3
+    x: Any,
+    y: Any,
+    *,
+    task: str | None = None,
+    quantized: bool = True,
+    hidden: int = 256,
+    thresholds: int = 16,
+    dropout: float = 0.3,
 ) -> nn.Sequential:
     """Learned thresholds on each feature, then two ternary layers with a sign between. Features may be NaN.
 
@@ -19,7 +27,8 @@ def tabular(
 
     Args:
         x: The training rows (N, features).
-        y: Their targets. Integers (N,) are classes, and floats (N,) or (N, C) are amounts, for a regression.
+        y: Their targets. Indices (N,) are classes, and floats (N,) or (N, C) are amounts.
+        task: "classes" or "regression", where whole numbers leave that in doubt.
         quantized: False makes the twin.
         hidden: The number of hidden units.
         thresholds: For each feature.
@@ -27,11 +36,10 @@ def tabular(
     """
     check_flag(quantized)
     x, y = as_tensor(x).float(), as_tensor(y)
-    if x.ndim != 2 or y.ndim not in ((1, 2) if y.is_floating_point() else (1,)):
-        raise ValueError(
-            f"expected rows (N, features), with classes or floats, got {tuple(x.shape)} and {tuple(y.shape)}"
-        )
-    outputs, tail = (y[0].numel(), [Denormalize(y)]) if y.is_floating_point() else (int(y.max()) + 1, [])
+    if x.ndim != 2 or y.ndim > 2 or task not in (None, "classes", "regression"):
+        raise ValueError(f"expected a table of classes or amounts, got {tuple(x.shape)}, {tuple(y.shape)} and {task=}")
+    are_classes = task == "classes" if task else _are_classes(y)
+    outputs, tail = (int(y.max()) + 1, []) if are_classes else (y[0].numel(), [Denormalize(y)])
     if not quantized:
         if x.isnan().any():
             raise ValueError("the float twin takes no missing values; fill them in first")
@@ -41,3 +49,14 @@ def tabular(
     bits = FeatureQuantizer(x.shape[1], thresholds, x, missing_indicator=bool(x.isnan().any()))
     layers = [QuantDense(bits.out_features, hidden), QuantDense(hidden, outputs, output_quantizer=None)]
     return nn.Sequential(bits, nn.Dropout(dropout), *layers, *tail)
+
+
+def _are_classes(y: Tensor) -> bool:
+    count = len(y.unique())
+    if y.is_floating_point() and (count > FEW or (y % 1).any()):
+        return False
+    if not y.is_floating_point() and y[0].numel() == 1 and int(y.max()) < max(FEW, min(2 * count, len(y) / 5)):
+        return True
+    raise ValueError(
+        'the targets are whole numbers that may be classes or amounts; pass task="classes" or "regression"'
+    )
