@@ -26,6 +26,7 @@ CASES = [
     *(Case(rows, 37, 150, bits, absmax) for rows in (1, 19) for bits, absmax in KINDS),
     *(Case(1, 20, 4500, 2, absmax, is_affine=False) for absmax in (0, 127)),
     Case(2, 1, 1, 2, 7),
+    Case(130, 40, 300, 1, 127),
     Case(3, 40, 1100, 2, 127, torch.float16),
     *(Case(130, 135, 300, 2, absmax, torch.float16, is_affine=False) for absmax in (0, 127)),
     *(Case(rows, 64, 256, 2, absmax, torch.bfloat16) for rows in (1, 5) for absmax in (0, 127)),

@@ -43,11 +43,8 @@ def pack(model: nn.Module) -> nn.Module:
                 raise ValueError(f"cannot pack layer {name!r}: {error}") from None
     model.register_load_state_dict_pre_hook(_keep_ties)
     for module in model.modules():
-        if isinstance(module, QuantizedInPlace):  # saved too, so that it leaves the meta device on loading
-            module.register_buffer("float_type", module.float_type)
-            if isinstance(module, nn.RNNBase):
-                module.register_forward_hook(torch_internals.forget_flat_weights)
-                torch_internals.forget_flat_weights(module)
+        if isinstance(module, QuantizedInPlace):
+            _finish_in_place(module)
     return model.eval().requires_grad_(False)
 
 
@@ -94,6 +91,16 @@ def _pack_layer(layer: QuantLayer | InPlaceWeight, has_steps: bool) -> None:
     hold_bits(module, name, PackedWeight(values, scale, levels, exact), latent)
 
 
+def _finish_in_place(module: QuantizedInPlace) -> None:
+    module.register_buffer("float_type", module.float_type)  # now saved, so that loading takes it off the meta device
+    for name, weight in module.named_parameters(recurse=False):
+        if name in module.layout.weights:  # a float one, which was widened since a quantized layer shared it
+            weight.data = weight.data.to(module.float_type.dtype)
+    if isinstance(module, nn.RNNBase):
+        module.register_forward_hook(torch_internals.forget_flat_weights)
+        torch_internals.forget_flat_weights(module)
+
+
 def _has_steps(model: nn.Module) -> bool:
     """Whether some activation is rounded to fixed levels, so that a sum's last bit may decide a tie."""
     layers = quantized_layers(model).values()
@@ -124,8 +131,10 @@ def _drop_parametrizations(module: Any) -> None:
     torch_internals.buffer_table(module).update(results)
 
 
-def _keep_ties(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _keep_ties(model: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     """safetensors holds a tied tensor under one of its names, and loading with `assign` would untie it."""
+    if not metadata.get("assign_to_params_buffers"):
+        return
     names: dict[Tensor, list[str]] = {}
     for name, tensor in model.state_dict(prefix=prefix, keep_vars=True).items():
         names.setdefault(tensor, []).append(name)

@@ -106,7 +106,7 @@ def _on_cuda(
     from qnets.backends.cuda import packed_products
 
     with torch.cuda.device(x.device):
-        return packed_products.multiply(x, packed, coding, absmax, scale, bias)
+        return packed_products.multiply(x, packed, coding, absmax, scale, bias, torch.cuda.get_device_capability()[0])
 
 
 @torch.compiler.assume_constant_result

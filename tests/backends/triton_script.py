@@ -6,6 +6,7 @@ python triton_script.py compile ARCHITECTURE [all]
 
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -51,7 +52,7 @@ def interpret(seeds):
         gpu_cases.check(plan(x.movedim(1, -1)), graph, x, is_exact)
     for case in packed_cases.CASES:
         if case.dtype != torch.bfloat16:  # whose `dot` the interpreter gets wrong
-            packed_cases.check(packed_products.multiply, case, CPU)
+            packed_cases.check(partial(packed_products.multiply, major=9), case, CPU)
 
 
 class NoDevice:
@@ -94,14 +95,15 @@ def compile_packed_products(architecture, everything):
     def check(binary, arguments):
         ptx, dtype = binary.asm["ptx"], arguments[0].dtype
         assert binary.metadata.shared <= 1024 * SHARED_KIB[architecture], arguments[-3:]
+        assert (binary.metadata.tmem_size or 0) <= 512, arguments[-3:]  # columns of sm_100's tensor memory
         assert ".ftz" not in ptx
-        assert ("mma" in ptx) == (binary.name == "multiply" and dtype != torch.float32)
+        assert ("mma" in ptx) == (binary.name == "multiply" and dtype != torch.float32), arguments[-3:]
         assert ("dp4a" in ptx) == (binary.name == "multiply_row" and dtype == torch.int8)
         assert "cp.async" in ptx or binary.name != "multiply" or arguments[-2] < 1024
 
     compile_only(check, {})
     for case in packed_cases.to_compile(everything):
-        packed_products.multiply(*packed_cases.arguments(case, CPU)[0])
+        packed_products.multiply(*packed_cases.arguments(case, CPU)[0], architecture // 10)
 
 
 def check_kernel(binary, dtype, read, write, tile, architecture):

@@ -1,6 +1,9 @@
 """Models of transformers, whose own layers are the oracle."""
 
 import json
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -9,6 +12,7 @@ import torch
 import qnets
 from qnets.models import load_bitnet, save_bitnet
 from qnets.ops import packed as packed_ops
+from qnets.timing import take_turns
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -104,3 +108,20 @@ def test_what_the_format_cannot_hold_is_named(tmp_path):
     llama().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="no BitNet checkpoint"):
         load_bitnet(tmp_path)
+
+
+def test_the_example_trains_and_reloads(tmp_path, monkeypatch):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(50)}))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    llama().save_pretrained(tmp_path)
+    (tmp_path / "text").write_text(" ".join(map(str, torch.randint(50, (400,)).tolist())))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", "--model=.", "--text=text", "--steps=10", "--context=16", "--held-out=2"])
+    monkeypatch.setattr("qnets.timing.take_turns", lambda calls, turn: take_turns(calls, 1, 0))
+    with torch.enable_grad():
+        names = runpy.run_path(str(Path(__file__).parents[2] / "examples/language_model.py"))
+    quality = names["quality"]
+    assert quality["converted"] != quality["distilled"] == pytest.approx(quality["packed and reloaded"], rel=1e-3)

@@ -218,7 +218,22 @@ def test_a_file_loads_with_no_float_weights_and_keeps_ties(tmp_path):
     loaded.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"), assign=True)
     assert loaded.head.weight is loaded.embedding.weight
     assert_same(loaded, model, tokens)
-    assert not nn.Linear(1, 1).weight.is_meta
+    other = qnets.pack(converted(Tied(), ["first", "read"]))
+    safetensors.torch.load_model(other, tmp_path / "model.safetensors")
+    assert_same(other, model, tokens)
+
+
+def test_an_embedding_that_a_packed_head_shared_is_narrow_again():
+    model = converted(Tied().bfloat16(), "head")
+    packed = qnets.pack(model)
+    assert {parameter.dtype for parameter in packed.embedding.parameters()} == {torch.bfloat16}
+    assert_same(packed, model, torch.randint(30, (2, 7)), atol=0.1, rtol=0.03)
+
+
+def test_a_recurrent_layer_keeps_no_floats_after_a_call():
+    packed = qnets.pack(converted(Recurrent()))
+    packed(torch.randn(5, 2, 16))
+    assert not any(weight.numel() for weight in packed.rnn._flat_weights)
 
 
 def test_mistakes_are_named():
