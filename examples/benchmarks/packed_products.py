@@ -4,14 +4,17 @@ Every rival takes float rows and returns floats, so those that round the rows to
 """
 
 import argparse
+import itertools
 import statistics
 from functools import partial
 
 import numpy as np
 import onnxruntime
+import torch
 from onnx import TensorProto, helper, numpy_helper
 from tabulate import tabulate
 
+import qnets
 from qnets.backends.cpu.packed_products import multiply, pack_codes
 from qnets.timing import take_turns
 
@@ -65,9 +68,24 @@ def compare(functions, weights, rows, rounds):
     return [*cells("rounded", "2-bit", "int8"), *cells("floats", "float32")]
 
 
+def frozen_convolutions(rounds):
+    """Three 3×3 convolutions of 128 channels on 16×16, in the engine, by the weights and the activations."""
+    activations = {"Signs": qnets.Sign(), "4 bits": qnets.DoReFa(4), "8 bits": qnets.DoReFa(8), "ReLU": torch.nn.ReLU()}
+    weights = {"Binary": qnets.Sign(), "Ternary": qnets.Ternary(), "4 bits": qnets.DoReFaWeights(4), "Float": None}
+    x, calls = np.random.default_rng(0).random((1, 128, 16, 16), np.float32), {}
+    for row, column in itertools.product(weights, activations):
+        options = {"padding": 1, "weight_quantizer": weights[row], "output_quantizer": None}
+        layers = [part for _ in range(3) for part in (activations[column], qnets.QuantConv(128, 128, 3, **options))]
+        packed = qnets.freeze(torch.nn.Sequential(*layers), x)
+        packed.threads, calls[row, column] = 1, partial(packed, x)
+    times = take_turns(calls, rounds, turn=0.02)
+    table = [[row, *(f"{1000 * statistics.median(times[row, a]):.2f} ms" for a in activations)] for row in weights]
+    return tabulate(table, ["Weights", *activations], "github")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", default=["4096x4096", "1536x576", "2560x6912", "1000x3000"])
+    parser.add_argument("--shapes", nargs="*", default=["4096x4096", "1536x576", "2560x6912", "1000x3000"])
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 16, 256])
     parser.add_argument("--rounds", type=int, default=5)
     options, table = parser.parse_args(), []
@@ -76,7 +94,7 @@ def main():
         functions = rivals(weights)
         table += [[shape, rows, *compare(functions, weights, rows, options.rounds)] for rows in options.rows]
     headers = ["Outputs × inputs", "Rows", "qnets, int8", "2-bit", "int8", "qnets, floats", "float32"]
-    print(tabulate(table, headers, "github"))
+    print(tabulate(table, headers, "github"), frozen_convolutions(options.rounds), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -70,6 +70,7 @@ def packed_rows(
     An empty scale or bias is left out. The scratch holds `HEAD` and then patches, `stride` bytes apart.
     """
     (rows, channels), length, steps = y.shape, x.shape[1], weights.shape[1]
+    target, scales, biases = address(y), address(scale) if len(scale) else 0, address(bias) if len(bias) else 0
     sums, no_offsets, patches = scratch, scratch + ROWS * SUMS_STRIDE, scratch + HEAD
     units = floats_at(no_offsets + SUMS_STRIDE)
     size = length // 4 if absmax and on_bytes else length
@@ -97,11 +98,14 @@ def packed_rows(
             count, block = min(PACKED_BLOCK, channels - channel), address(weights) + 4 * steps * channel
             numbers = np.float32(low), np.float32(spacing)
             call_at(add_up, (patches, stride, used, block, steps, count, no_offsets, sums, *numbers))
-            for c in range(channel, channel + count, LANES):
-                times = load_first(address(scale) + 4 * c, channels - c) if len(scale) else splat(1.0)
-                plus = load_first(address(bias) + 4 * c, channels - c) if len(bias) else splat(0.0)
-                for row in range(used):
-                    found = load(sums + row * SUMS_STRIDE + 4 * (c - channel)) * splat(units[row])
-                    store_first(address(y) + 4 * ((first + row) * channels + c), found * times + plus, channels - c)
+            for row in range(used):
+                to, unit = target + 4 * (first + row) * channels, splat(units[row])
+                for c in range(channel, channel + count, LANES):
+                    found = load(sums + row * SUMS_STRIDE + 4 * (c - channel)) * unit
+                    if scales:
+                        found = found * load_first(scales + 4 * c, channels - c)
+                    if biases:
+                        found = found + load_first(biases + 4 * c, channels - c)
+                    store_first(to + 4 * c, found, channels - c)
         task = complete(progress)
     wait_for(progress, tasks)
