@@ -85,7 +85,7 @@ def frozen_convolutions(rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="*", default=["4096x4096", "1536x576", "2560x6912", "1000x3000"])
+    parser.add_argument("--shapes", nargs="*", default=["4096x4096", "1536x576", "2560x6912", "1000x3000", "3072x768"])
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 16, 256])
     parser.add_argument("--rounds", type=int, default=5)
     options, table = parser.parse_args(), []

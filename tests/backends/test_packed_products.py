@@ -1,9 +1,13 @@
 """Packed weights times int8 and floats, against NumPy in float64."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
 
+from qnets.backends.cpu.kernels.packed_tiles import block_sums
 from qnets.backends.cpu.launch import run_kernel
 from qnets.backends.cpu.packed_products import multiply, pack_codes, unpack_codes
 
@@ -75,3 +79,9 @@ def test_arrays_of_the_wrong_size_are_refused():
         multiply(x, packed, 17, 2, -1, 1)
     with pytest.raises(ValueError, match=r"a bias of shape \(16,\)"):
         multiply(x, packed, 16, 2, -1, 1, bias=np.ones(15, np.float32))
+
+
+def test_a_new_process_finds_the_tiles_in_the_cache():
+    block_sums(2, True)
+    code = "from qnets.backends.cpu.kernels import jit, packed_tiles; packed_tiles.block_sums(2, True)"
+    subprocess.run([sys.executable, "-c", code + "; assert jit._ENTRY_POINTS[0].stats.cache_hits"], check=True)

@@ -9,6 +9,7 @@ import inspect
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from llvmlite import ir
@@ -59,6 +60,11 @@ def kernel(function: Callable[..., Any], signature: tuple[Any, ...] = (), for_c:
         compiled.compile(signature)
         compiled.disable_compile()
     return compiled
+
+
+def with_globals(function: Any, **names: Any) -> Callable[..., Any]:
+    """A copy of a function that sees these. Numba would never find a closure over them in its cache."""
+    return FunctionType(function.__code__, function.__globals__ | names)
 
 
 def entry_point(function: Callable[..., None], variant: str, signature: tuple[Any, ...]) -> int:

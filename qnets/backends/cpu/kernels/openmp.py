@@ -1,6 +1,5 @@
 """Starting a kernel on an OpenMP team from compiled code. Entering through Python would cost more than a small job."""
 
-import types as python_types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from qnets.backends.cpu.kernels.jit import I32, I64, kernel, routine
+from qnets.backends.cpu.kernels.jit import I32, I64, kernel, routine, with_globals
 from qnets.backends.cpu.kernels.threads import aligned, claim
 
 _body: Any = None  # each launcher is a copy of `_launch` with its own
@@ -18,7 +17,7 @@ _body: Any = None  # each launcher is a copy of `_launch` with its own
 
 def shared(function: Callable[..., Any]) -> Any:
     """Compiles function(progress address, scratch address, *arguments) as a kernel with `_launch`'s arguments."""
-    launch = python_types.FunctionType(_launch.__code__, globals() | {"_body": routine(function)}, function.__name__)
+    launch = with_globals(_launch, _body=routine(function))
     launch.__qualname__ = f"{function.__module__}.{function.__name__}"
     return kernel(launch)
 

@@ -10,7 +10,19 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from qnets.backends.cpu.kernels.jit import F32, I8, I16, I32, Value, Variable, entry_point, primitive, repeat, vector_of
+from qnets.backends.cpu.kernels.jit import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Value,
+    Variable,
+    entry_point,
+    primitive,
+    repeat,
+    vector_of,
+    with_globals,
+)
 from qnets.backends.cpu.kernels.target import DOT, LOOKUP, TARGET
 from qnets.backends.cpu.kernels.tiles import SUMS_STRIDE, WIDTH, run_length, zeros
 
@@ -20,6 +32,9 @@ WORDS, REALS = vector_of(I32, COUNT), vector_of(F32, COUNT)
 INDEX_BITS = COUNT.bit_length() - 1 if LOOKUP else 0  # that pick a lane of a register
 AHEAD = 28  # steps
 ADDS_QUADS = "dpbusd" in DOT or "sdot" in DOT  # into 32 bits; otherwise pairs of products add up in 16
+_tall: Any = None  # each variant is a copy of `_add_up` with its own tiles
+_flat: Any = None
+_height = _width = 0
 
 
 def _halves(x: Value) -> tuple[Value, Value]:
@@ -153,6 +168,29 @@ def note_total(patch: Value, count: Value, stride: Value) -> None:
     (patch + stride - 4).store(total.value.call("llvm.vector.reduce.add.{}", returns=I32))
 
 
+def _add_up(
+    patches: int,
+    stride: int,
+    used: int,
+    weights: int,
+    steps: int,
+    channels: int,
+    offsets: int,
+    sums: int,
+    low: float,
+    spacing: float,
+) -> None:
+    row = np.int64(0)
+    while row < used:
+        at, into, is_tall = patches + row * stride, sums + row * SUMS_STRIDE, used - row >= _height
+        for first in range(0, channels, COUNT * (_width if is_tall else 4)):
+            if is_tall:
+                _tall(at, stride, weights, steps, first, channels, low, spacing, offsets, into)
+            else:
+                _flat(at, stride, weights, steps, first, channels, low, spacing, offsets, into)
+        row += _height if is_tall else 1
+
+
 @functools.cache
 def block_sums(bits: int, on_bytes: bool) -> int:
     """The address of a function that writes the float sums of `used` patches and up to `PACKED_BLOCK` channels.
@@ -162,27 +200,5 @@ def block_sums(bits: int, on_bytes: bool) -> int:
     """
     height, width = TARGET.byte_tile if on_bytes else TARGET.lookup_tile
     tall, flat = _tile(bits, on_bytes, height, width), _tile(bits, on_bytes, 1, 4)
-
-    def add_up(
-        patches: int,
-        stride: int,
-        used: int,
-        weights: int,
-        steps: int,
-        channels: int,
-        offsets: int,
-        sums: int,
-        low: float,
-        spacing: float,
-    ) -> None:
-        row = np.int64(0)
-        while row < used:
-            at, into, is_tall = patches + row * stride, sums + row * SUMS_STRIDE, used - row >= height
-            for first in range(0, channels, COUNT * (width if is_tall else 4)):
-                if is_tall:
-                    tall(at, stride, weights, steps, first, channels, low, spacing, offsets, into)
-                else:
-                    flat(at, stride, weights, steps, first, channels, low, spacing, offsets, into)
-            row += height if is_tall else 1
-
-    return entry_point(add_up, f"{bits}_{on_bytes}", (types.int64,) * 8 + (types.float32,) * 2)
+    function = with_globals(_add_up, _tall=tall, _flat=flat, _height=height, _width=width)
+    return entry_point(function, f"{bits}_{on_bytes}", (types.int64,) * 8 + (types.float32,) * 2)
