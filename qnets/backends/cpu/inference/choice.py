@@ -35,7 +35,7 @@ def kernel_for(graph: Graph, node: Product) -> Literal["bits", "int8", "lookup",
     depth, channels = node.weight[0].size, len(node.weight) // getattr(node, "groups", 1)
     padded = round_up(depth, 32 // grid.bits) if grid else 0
     takes_int8 = grid and byte_zero(graph, node) is not None and padded / 4 + 8 < depth  # 8 for a row's fixed costs
-    if is_depthwise(node) and is_signs(x.levels) and is_whole(node.levels) and len(node.weight) == x.channels:
+    if is_depthwise(node) and _sums_in_bytes(node, x):
         return "bits"
     if runs_on_bits(node, x) and not (takes_int8 and _passes(node, x) > PASSES_OF_INT8):
         return "bits"
@@ -91,8 +91,14 @@ def _passes(node: Product, x: Value) -> float:
     return planes[0] * (len(x.levels) - 1) if planes else math.inf
 
 
+def _sums_in_bytes(node: Product, x: Value) -> bool:
+    """Whether a depthwise layer can read one plane of bits, and hold its sums in int8."""
+    are_signs = is_signs(node.levels) and is_signs((*x.levels, getattr(node, "pad_value", 0)))
+    return are_signs and len(x.levels) == 2 and len(node.weight) == x.channels and node.weight[0].size <= 127
+
+
 def is_depthwise(node: Product) -> bool:
-    """Such a layer has no channels to fill a word with, so it sums vectors of floats."""
+    """Such a layer has no channels to fill a word with, so it has a kernel of its own."""
     return isinstance(node, Conv) and node.groups > 1 and node.weight.shape[1] == 1
 
 

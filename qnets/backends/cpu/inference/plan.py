@@ -220,7 +220,7 @@ class Plan:
         merged = 1 if y.channels % 16 == 0 else math.gcd(y.positions, 16)
         target = Buffer(y.positions // merged, 4 * y.channels * merged)
         source, other = self.floats(node.inputs[0]), None if chain.added is None else self.floats(chain.added)
-        fields = fields_for(merged)
+        fields, target.overwrites = fields_for(merged), source
         self._floats[chain.end] = self._add(kind, source, target, other, source_stride=target.stride, **fields)
 
     def _combine(self, number: int, node: Join) -> None:
@@ -234,7 +234,8 @@ class Plan:
                 y.positions,
             )
         kind, source = Kind[node.kind.upper()], self.floats(node.inputs[0])
-        self._floats[number] = self._add(kind, source, _floats_for(y), other, other_positions=positions, **_rows_of(y))
+        target = replace(_floats_for(y), overwrites=source)
+        self._floats[number] = self._add(kind, source, target, other, other_positions=positions, **_rows_of(y))
 
     def _pool(self, number: int, node: Pool) -> None:
         x, y = self.graph.values[node.inputs[0]], self.graph.values[number]

@@ -1,75 +1,77 @@
-"""Depthwise convolutions, on floats or on planes of bits. Lanes are channels, and four vectors share each tap."""
+"""Depthwise convolutions. Lanes are channels: four vectors of floats, or for signs one of bytes, which bits mask."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from qnets.backends.cpu.kernels.jit import routine
+from qnets.backends.cpu.kernels.jit import I1, I8, I32, I64, Value, Variable, primitive, repeat, routine, vector_of
 from qnets.backends.cpu.kernels.product import CHUNK, pack, write_floats
 from qnets.backends.cpu.kernels.steps import Kind
 from qnets.backends.cpu.kernels.tiles import SUMS_STRIDE, padded
-from qnets.backends.cpu.kernels.vectors import LANES, fma, ints_at, load, masks_at, splat, store, where_set
+from qnets.backends.cpu.kernels.vectors import FLOATS, LANES
 
 BLOCK = 4 * LANES
+BYTES = vector_of(I8, BLOCK)
 
 
 def depthwise_fields(weights: np.ndarray, window: np.ndarray, pad: float, levels: tuple[float, ...]) -> dict[str, Any]:
-    """For float32 weights (channel, tap). An input with `levels` is in bits, which each add one step to the lowest."""
-    low, step = (levels[0], levels[1] - levels[0]) if levels else (0, 1)
-    by_block = padded(weights.T * np.float32(step), 1, BLOCK).reshape(len(weights.T), -1, BLOCK).swapaxes(0, 1)
-    fields: dict[str, Any] = {
-        "kind": Kind.DEPTHWISE_ON_BITS if levels else Kind.DEPTHWISE,
-        "weights": by_block,
-        "window": window,
-    }
-    fields |= {"offsets": padded(np.float32(low) * weights.sum(1)[None], 1, BLOCK), "gain": (pad - low) / step}
-    fields |= {"pooled": window.shape[1], "taps": window.shape[2], "chunk": CHUNK // window.shape[1]}
-    return fields | {"weight_planes": max(1, len(levels) - 1), "channels": len(weights)}
+    """For float32 weights (channel, tap). An input with `levels`, which are two, is in bits."""
+    fields: dict[str, Any] = {"window": window, "pooled": window.shape[1], "taps": window.shape[2]}
+    fields.update(chunk=CHUNK // window.shape[1], channels=len(weights))
+    by_block = padded(weights.T, 1, BLOCK).reshape(len(weights.T), -1, BLOCK).swapaxes(0, 1)
+    if not levels:
+        return fields | {"kind": Kind.DEPTHWISE, "weights": by_block, "padding": np.full(BLOCK, pad, np.float32)}
+    low, high = levels
+    # For each tap, what a set bit adds, and then what the padding adds, whose bits are all set.
+    added = np.stack([by_block * (high - low), by_block * (pad - low)], 2).astype(np.int8)
+    fields.update(weights=added, offsets=(low * by_block.sum(1)).astype(np.int8))
+    return fields | {"kind": Kind.DEPTHWISE_ON_BITS, "padding": np.full(1, -1, np.int64)}
 
 
-@routine
-def _load(at: int) -> Any:
-    return load(at), load(at + 64), load(at + 128), load(at + 192)
+def _taps(window: Value, count: Value, rows: Value, stride: Value, padding: Value) -> Iterator[tuple[Value, ...]]:
+    """Emits a loop over a window: each tap's number, whether it is padding, and the address that it reads."""
+    for tap in repeat(count):
+        read = tap.emit("sext", (window + tap * 4).load(I32), I64)
+        is_padding = tap.emit("icmp_signed", "<", read, I64(0))
+        yield tap, is_padding, tap.emit("select", is_padding, padding, rows + read * stride)
 
 
-@routine
-def _add_products(x: Any, w: Any, y: Any) -> Any:
-    return fma(x[0], w[0], y[0]), fma(x[1], w[1], y[1]), fma(x[2], w[2], y[2]), fma(x[3], w[3], y[3])
+@primitive()
+def _sum_floats(into: Value, weights: Value, window: Value, taps: Value, rows: Value, stride: Value, padding: Value) -> None:
+    totals = [Variable(into.constant(FLOATS, 0)) for _ in range(BLOCK // LANES)]
+    for tap, _, at in _taps(window, taps, rows, stride, padding):
+        for index, total in enumerate(totals):
+            x, w = ((start + 4 * LANES * index).load(FLOATS) for start in (at, weights + tap * (4 * BLOCK)))
+            total.value = x.call("llvm.fma.{}", w, total.value)
+    for index, total in enumerate(totals):
+        (into + 4 * LANES * index).store(total.value)
 
 
-@routine
-def _add_where_set(at: int, w: Any, y: Any) -> Any:
-    bits = masks_at(at)
-    return (
-        where_set(bits[0], y[0] + w[0], y[0]),
-        where_set(bits[1], y[1] + w[1], y[1]),
-        where_set(bits[2], y[2] + w[2], y[2]),
-        where_set(bits[3], y[3] + w[3], y[3]),
-    )
+@primitive()
+def _sum_bits(into: Value, start: Value, weights: Value, window: Value, taps: Value, rows: Value, stride: Value, padding: Value) -> None:
+    """Adds to the bytes at `start`, and leaves floats. Bytes may wrap on the way, since the sum itself fits."""
+    total = Variable(start.load(BYTES))
+    for tap, is_padding, at in _taps(window, taps, rows, stride, padding):
+        added = (weights + (tap * 2 + is_padding.widen(I64)) * BLOCK).load(BYTES)
+        bits = tap.emit("bitcast", at.load(I64), vector_of(I1, BLOCK))
+        total.value = tap.emit("select", bits, total.value + added, total.value)
+    into.store(into.emit("sitofp", total.value, vector_of(FLOATS.element, BLOCK)))
 
 
 @routine
 def _sum_block(step: Any, source: int, first: int, count: int, channel: int, sums: int) -> None:
-    """The sums of a block of channels, for `count` windows. `gain` is what the padding holds."""
-    window, taps, stride, planes = ints_at(step.window), step.taps, step.source_stride, step.weight_planes
-    on_bits, windows, pad = step.kind == Kind.DEPTHWISE_ON_BITS, step.positions * step.pooled, splat(step.gain)
-    weights, start, plane_bytes = step.weights + 4 * channel * taps, _load(step.offsets + 4 * channel), stride // planes
+    """The sums of a block of channels, for `count` windows."""
+    taps, stride, padding, windows = step.taps, step.source_stride, step.padding, step.positions * step.pooled
+    on_bits, start, table = step.kind == Kind.DEPTHWISE_ON_BITS, step.offsets + channel, step.window
+    weights = step.weights + channel * taps * (2 if on_bits else 4)
     image, position = divmod(first, windows)
     rows = source + image * step.source_positions * stride + (channel // 8 if on_bits else 4 * channel)
     for into in range(sums, sums + count * SUMS_STRIDE, SUMS_STRIDE):
-        y = start
-        for tap in range(taps):
-            read, w = window[position * taps + tap], _load(weights + 4 * BLOCK * tap)
-            if read < 0:
-                y = _add_products((pad, pad, pad, pad), w, y)
-            elif on_bits:
-                y = _add_where_set(rows + read * stride, w, y)
-                if planes > 1:
-                    y = _add_where_set(rows + read * stride + plane_bytes, w, y)
-            else:
-                y = _add_products(_load(rows + read * stride), w, y)
-        for index, vector in enumerate(y):
-            store(into + 4 * LANES * index, vector)
+        if on_bits:
+            _sum_bits(into, start, weights, table + 4 * position * taps, taps, rows, stride, padding)
+        else:
+            _sum_floats(into, weights, table + 4 * position * taps, taps, rows, stride, padding)
         position += 1
         if position == windows:
             rows, position = rows + step.source_positions * stride, 0
