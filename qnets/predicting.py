@@ -31,6 +31,8 @@ def predictions_csv(packed: PackedModel, inputs: Sequence[Path], ignored: Sequen
     """CSV with the columns row (from 1) or file, then those of the model's task."""
     graph = packed.graph
     output = graph.values[-1]
+    if graph.input_parts or graph.output_parts:
+        raise ValueError("this model has several inputs or outputs; call it from Python, with qnets.load")
     if output.positions > 1:
         raise ValueError(f"expected a model with one row of outputs, but its output's shape is {output.shape}")
     if missing := [path for path in inputs if not path.exists()]:

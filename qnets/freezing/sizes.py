@@ -1,6 +1,7 @@
 """Lowering at two sizes, which proves a graph right for others. A large image can then be lowered as a small one."""
 
 import contextlib
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from qnets.freezing.lowering import lowered
 from qnets.graph import Graph, Node, Threshold, resizing
 from qnets.window import Shape
 
-SMALL, LARGE = 2**12, 2**14  # positions in an input
+SMALL = 2**12, 2**14  # positions to try: a deep network shrinks the first to nothing
 USUAL_STRIDE = 32  # a multiple of most networks' total stride
 UNFIT = ValueError, RuntimeError, AssertionError  # what a model or a graph raises at a size that it does not take
 
@@ -20,11 +21,12 @@ UNFIT = ValueError, RuntimeError, AssertionError  # what a model or a graph rais
 def graph_at_any_size(model: nn.Module, example: Tensor) -> Graph:
     """The graph for the example's size, with its `size_step` if it has one."""
     size = tuple(example.shape[2:])
-    if example[0, 0].numel() > LARGE:
-        least = round(SMALL ** (1 / len(size)))
+    for positions in SMALL if size else ():
+        least = round(positions ** (1 / len(size)))
         small = tuple(min(length, least + (length - least) % USUAL_STRIDE) for length in size)
-        with contextlib.suppress(*UNFIT):
-            return PackedModel(_with_step(model, _cut(example, small))).resized(size).graph
+        if 4 * math.prod(small) <= math.prod(size):
+            with contextlib.suppress(*UNFIT):
+                return PackedModel(_with_step(model, _cut(example, small))).resized(size).graph
     return _with_step(model, example)
 
 

@@ -25,7 +25,7 @@ def are_whole(numbers: Any, least: int) -> bool:
 
 
 def is_number(number: Any) -> bool:
-    return type(number) in (int, float) and abs(number) < 1e30
+    return type(number) in (int, float) and abs(number) < (1e30 if type(number) is float else 2**53)
 
 
 def check_levels(levels: Any) -> None:

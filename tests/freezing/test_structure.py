@@ -16,6 +16,7 @@ from qnets.backends.cpu.inference.plan import Plan
 from qnets.backends.cpu.kernels.steps import Kind
 from qnets.backends.cuda import plan as torch_plan
 from qnets.graph import Remap, reference
+from qnets.predicting import predictions_csv
 
 FLOAT = {"output_quantizer": None}
 GRID = torch.linspace(1, 2, 6 * 7).view(6, 7)
@@ -126,6 +127,8 @@ def test_several_inputs_and_outputs(named, pixels, tmp_path):
     assert_close(run_c(packed, flat[0], tmp_path).copy(), flat[1])
     assert "#define NET_INPUT1_START 40 " in (tmp_path / "net.h").read_text()
 
+    with pytest.raises(ValueError, match="several inputs"):
+        predictions_csv(packed, [tmp_path])
     for wrong, words in (
         (arrays[:1], "takes 2 inputs"),
         (arrays[::-1], "input 0 shaped"),
@@ -183,12 +186,12 @@ def test_a_large_image_is_lowered_as_a_small_one_and_run_once():
         lambda x: x[..., :120].mean((2, 3)),
         lambda x: x[..., : x.size(3) // 2].mean((2, 3)),
         lambda x: x / x.size(2),
-        lambda x: functional.interpolate(x, (150, 150)),
+        lambda x: functional.interpolate(x, (180, 180)),
         lambda x: x.transpose(2, 3),
     ],
 )
 def test_what_depends_on_the_size_is_frozen_at_that_size_alone(function):
-    x = torch.randn(2, 1, 150, 150)
+    x = torch.randn(2, 1, 180, 180)
     assert_close((packed := freeze(Lambda(function), x))(x), function(x))
     with pytest.raises(ValueError, match="tied"):
-        packed.resized((151, 152))
+        packed.resized((181, 182))

@@ -66,11 +66,15 @@ def test_a_file_of_format_1_opens_whole():
 def test_a_file_of_format_2_opens_whole():
     packed = qnets.load(HERE / "format-2.qnet")
     graph = packed.graph
-    assert (graph.classes, graph.features, graph.example_range) == (("no", "yes"), ("a", "b", "c", "d"), (-0.5, 1.5))
-    assert [node.operation for node in graph.nodes] == ["Threshold", "Dense", "Activation divide"]
+    assert {type(node).__name__ for node in graph.nodes} >= set(storage.NODES) - {"Affine", "Conv", "Pool"}
+    new = {"Activation divide", "Activation hardswish", "Activation hardsigmoid", "Join multiply", "Join divide"}
+    assert {node.operation for node in graph.nodes} >= new
+    assert (graph.features, graph.example_range) == (tuple("abcdefgh"), (-0.5, 1.5))
+    outputs = packed(np.float32([[1, 0.7, 0, 0]]), np.float32([[[-3, 1], [2, 4]]]))
     # The levels are 0, 1/3, 2/3 and 1, and the weights (1, 1, 0, −1) and (1, −1, 1, 1).
-    assert np.array_equal(packed(np.float32([[0.3, 0.7, 0.4, 1.2]])), np.float32([[0, 1]]))
-    assert np.array_equal(packed(np.float32([[1, 0.7, 0, 0]])), np.float32([[5, 1]]) / np.float32(3))
+    assert np.array_equal(outputs["sums"], np.float32([[5, 1]]) / np.float32(3))
+    # pad(hardswish(y).T, 0.5) · hardsigmoid(y[:, :1]) / (1, 2, 4), and DoReFa(5) of that
+    assert np.array_equal(outputs["gated"], np.float32([[[0, 0, 0], [13, 9, 26]]]) / np.float32(31))
 
 
 def test_damage_anywhere_is_refused_or_harmless(tmp_path):
@@ -112,16 +116,24 @@ def slots(tree):
             yield from slots(value)
 
 
-def test_whatever_loads_runs_as_the_reference_does(tmp_path):
+@pytest.mark.parametrize("name", ["format-1.qnet", "format-2.qnet"])
+def test_whatever_loads_runs_as_the_reference_does(name, tmp_path):
     pick, path, loaded = random.Random(0).choice, tmp_path / "net.qnet", 0
 
     def mutate(header, tensors):
         if pick([True, False, False, False]):
-            name = pick(sorted(tensors))
-            tensors[name] = np.ascontiguousarray(
-                pick([lambda a: a[:-1], lambda a: a.T, lambda a: a.astype(np.int32), lambda a: a * 3, np.ravel])(
-                    tensors[name]
-                )
+            key = pick(sorted(tensors))
+            tensors[key] = np.ascontiguousarray(
+                pick(
+                    [
+                        lambda a: a[:-1],
+                        lambda a: a.T,
+                        lambda a: a.astype(np.int32),
+                        lambda a: a * 3,
+                        lambda a: a - 1,
+                        np.ravel,
+                    ]
+                )(tensors[key])
             )
         else:
             tree, key = pick(list(slots(header)))
@@ -129,8 +141,8 @@ def test_whatever_loads_runs_as_the_reference_does(tmp_path):
                 [-1, 0, 1, 1, 2, 2, 3, 4, 9, 2**31, 2**70, 0.5, float("nan"), True, None, "max", [], [1], {}]
             )
 
-    for _ in range(1500):
-        path.write_bytes((HERE / "format-1.qnet").read_bytes())
+    for _ in range(1000):
+        path.write_bytes((HERE / name).read_bytes())
         rewrite(path, mutate)
         try:
             packed = qnets.load(path)
@@ -140,5 +152,9 @@ def test_whatever_loads_runs_as_the_reference_does(tmp_path):
         x = np.random.default_rng(0).integers(0, 2, (2, *packed.graph.input_shape)).astype(np.float32)
         expected = reference.run(packed.graph, x)[-1]
         found = packed(x.astype(np.uint8) if packed.graph.pixels else x)
-        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max())
-    assert loaded > 50
+        if packed.graph.output_parts:
+            found = np.hstack([y.reshape(2, -1) for y in (found.values() if packed.graph.output_names else found)])
+        np.testing.assert_allclose(
+            found, expected, rtol=1e-4, atol=1e-5 * np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).max()
+        )
+    assert loaded > 30

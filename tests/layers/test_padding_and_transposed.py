@@ -77,3 +77,12 @@ def test_mistakes_are_named():
             make()
     with pytest.raises(ValueError, match="output_size"):
         QuantConvTranspose(1, 1, 3, stride=2)(torch.ones(2, 1, 4, 4), output_size=(11, 11))
+
+
+def test_they_pack():
+    layers = (
+        QuantConv(4, 6, 3, padding=1, padding_mode="reflect"),
+        QuantConvTranspose(6, 4, 3, stride=2, groups=2, **BARE),
+    )
+    model, x = nn.Sequential(*layers).eval(), torch.randn(2, 4, 5, 5)
+    torch.testing.assert_close(qnets.pack(model)(x), model(x))

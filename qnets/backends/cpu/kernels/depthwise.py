@@ -38,7 +38,9 @@ def _taps(window: Value, count: Value, rows: Value, stride: Value, padding: Valu
 
 
 @primitive()
-def _sum_floats(into: Value, weights: Value, window: Value, taps: Value, rows: Value, stride: Value, padding: Value) -> None:
+def _sum_floats(
+    into: Value, weights: Value, window: Value, taps: Value, rows: Value, stride: Value, padding: Value
+) -> None:
     totals = [Variable(into.constant(FLOATS, 0)) for _ in range(BLOCK // LANES)]
     for tap, _, at in _taps(window, taps, rows, stride, padding):
         for index, total in enumerate(totals):
@@ -49,7 +51,9 @@ def _sum_floats(into: Value, weights: Value, window: Value, taps: Value, rows: V
 
 
 @primitive()
-def _sum_bits(into: Value, start: Value, weights: Value, window: Value, taps: Value, rows: Value, stride: Value, padding: Value) -> None:
+def _sum_bits(
+    into: Value, start: Value, weights: Value, window: Value, taps: Value, rows: Value, stride: Value, padding: Value
+) -> None:
     """Adds to the bytes at `start`, and leaves floats. Bytes may wrap on the way, since the sum itself fits."""
     total = Variable(start.load(BYTES))
     for tap, is_padding, at in _taps(window, taps, rows, stride, padding):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qnets.backends.cpu.kernels.jit import F32, I32, Value, primitive, routine, vector_of
+from qnets.backends.cpu.kernels.jit import F32, I32, Value, inlined, primitive, routine, vector_of
 from qnets.backends.cpu.kernels.steps import Kind, Tail
 from qnets.backends.cpu.kernels.vectors import (
     LANES,
@@ -59,15 +59,16 @@ def _clipped(x: Any, low: float, high: float) -> Any:
     return where_above(x, splat(high), splat(high), x)
 
 
-@routine
+@inlined
 def _exp(x: Any) -> Any:
     """2ⁿ·exp(r), with |r| ≤ ln(2) / 2, where Taylor's series of degree 7 is right to rounding."""
     x = _clipped(x, -87.0, 87.0)
     shifted = fma(x, splat(1 / math.log(2)), splat(_ROUNDER))
     n = shifted - splat(_ROUNDER)
-    r, y = fma(n, splat(_LN_2 - math.log(2)), fma(n, splat(-_LN_2), x)), splat(1 / 5040)
-    for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
-        y = fma(y, r, splat(coefficient))
+    r = fma(n, splat(_LN_2 - math.log(2)), fma(n, splat(-_LN_2), x))
+    square = r * r  # terms go in pairs, which halves the chain that each vector waits on
+    high = fma(fma(r, splat(1 / 5040), splat(1 / 720)), square, fma(r, splat(1 / 120), splat(1 / 24)))
+    y = fma(high, square * square, fma(fma(r, splat(1 / 6), splat(1 / 2)), square, r)) + splat(1.0)
     return y * _power_of_two(shifted)
 
 
