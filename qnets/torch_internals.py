@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["BatchNorm", "Convolution", "TorchDispatchMode"]
 
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 LIBRARY_PATH = torch._C.__file__
 dispatch_modes = torch._C._len_torch_dispatch_stack
 cpu_has_bfloat16 = torch.cpu._is_avx512_bf16_supported
@@ -77,8 +78,8 @@ def is_transforming() -> bool:
 
 
 def is_exporting() -> bool:
-    """The public function of this name is true under torch.compile too, in some releases."""
-    return torch.compiler._is_exporting_flag
+    """In the older releases, which have this flag, the public function is true under torch.compile too."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
 
 
 @functools.cache

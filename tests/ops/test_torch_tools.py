@@ -102,6 +102,8 @@ def exported(model, x, strict=False):
 
 
 def traced(model, x):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this release of torch has no torch.jit.trace")
     torch.jit.save(trace := torch.jit.trace(model, x), io.BytesIO())
     if torch.__version__ < "2.10":  # its collector clears a parameter's attributes when only a trace holds that
         vars(trace)["source"] = model
