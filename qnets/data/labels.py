@@ -24,7 +24,7 @@ def as_labels(y: Any, classes: list[str] | None) -> tuple[Tensors, list[str] | N
 
 
 def _holds_text(y: Any) -> bool:
-    array = np.asarray(y if hasattr(y, "__array__") or isinstance(y, list | tuple) else None)
+    array = np.asarray(y if hasattr(y, "__array__") or isinstance(y, list | tuple) else 0)
     return array.dtype.kind in "UOT" and any(isinstance(label, str) for label in array.flat)
 
 

@@ -49,7 +49,11 @@ def table(
     if not features:
         raise ValueError(f"{source.path} has no column to predict {target!r} from")
     y, classes = _targets(source, target_column, task)
-    train, test = Batches(encoded(source, features), y, batch_size, shuffle=True, classes=classes).split(seed=seed)
+    try:
+        x = encoded(source, features)
+    except ValueError as error:
+        raise ValueError(f"{error}; or else ignore that column, or declare it categorical") from error
+    train, test = Batches(x, y, batch_size, shuffle=True, classes=classes).split(seed=seed)
     # A category that only the held-out rows have is as unknown as one that turns up later.
     known = [place for place, name in enumerate(features) if isinstance(name, str) or train.x[:, place].any()]
     for part in train, test:

@@ -36,4 +36,12 @@ halve = {"callback": lambda _: sgd.param_groups[0].update(lr=sgd.param_groups[0]
 history = qnets.train_model(model, loader, loader, epochs=2, optimizer=sgd, device="cpu", **halve)
 found["rate"] = sgd.param_groups[0]["lr"]
 found |= {"reported": history.test_acc[-1], "measured": qnets.accuracy(model, data)}
+
+# The held-out rows want the opposite, so the first epoch is the best. Their last batch has no row for the second rank.
+torch.manual_seed(0)
+model, held_out = nn.Linear(8, 1), qnets.data.Batches(x[:23], -x[:23, 0], 11)
+options = {"patience": 2, "metrics": {"mae": nn.L1Loss()}, "device": "cpu", "seed": 0}
+history = qnets.train_model(model, qnets.data.Batches(x, x[:, 0], 11), held_out, epochs=9, **options)
+best = [history.test_metrics[figure][history.best_epoch] for figure in ("r2", "mae")]
+found["patience"] = [history.epochs, *best, *model.weight[0].tolist()]
 Path(f"{name}.json").write_text(json.dumps(found))

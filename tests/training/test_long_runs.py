@@ -140,5 +140,7 @@ def test_two_ranks_train_as_one_process_does(tmp_path):
     assert first["rows"] + second["rows"] == alone["rows"]
     assert (first["callbacks"], second["callbacks"]) == (2, 0)
     assert first["rate"] == second["rate"] == 0.125
+    assert first["patience"] == second["patience"] == pytest.approx(alone["patience"], rel=1e-3)
+    assert alone["patience"][0] == 3
     for rank in (first, second):
         assert rank["reported"] == rank["measured"] == first["measured"]

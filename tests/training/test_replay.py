@@ -60,7 +60,7 @@ class Runs:
         self.monkeypatch.setattr(replay.Replay, "_may_record", lambda *_: False)
         expected = qnets.train_model(twin, data, **common, **options(twin))
         torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
-        assert (history.losses, history.train_acc) == (expected.losses, expected.train_acc)
+        assert history.curves("train") == expected.curves("train")
         self.in_evaluation = found.count((True, False))
         return found.count((True, True))
 
@@ -108,6 +108,51 @@ def test_weights_may_be_stored_transposed(runs, name):
     for weight in (weight for weight in model.parameters() if weight.ndim == 2):
         weight.data = weight.data.T.contiguous().T
     assert runs.replays(model, some_batches()) == 12
+
+
+def dense(outputs, *tail):
+    return nn.Sequential(Binarize(), QuantDense(90, 40), QuantDense(40, outputs, output_quantizer=None), *tail)
+
+
+def prices(x):
+    return 50_000 + 9_000 * x[:, :2]
+
+
+def tokens(x):
+    return (x[:, :7] * 9).long() % 5
+
+
+TASKS = {  # a model, its batch from rows of noise, and a loss
+    "regression": (lambda: dense(2, qnets.Denormalize(prices(torch.randn(9, 2)))), lambda x: (x, prices(x)), None),
+    "mse": (lambda: dense(1), lambda x: (x, x.sum(1)), nn.MSELoss()),
+    "huber": (lambda: dense(1), lambda x: (x, x.sum(1)), nn.HuberLoss()),
+    "one logit": (lambda: dense(1), lambda x: (x, x[:, 0] > 0), None),
+    "labels": (lambda: dense(4), lambda x: (x, x[:, :4] > 0), None),
+    "probabilities": (lambda: dense(4, nn.Sigmoid()), lambda x: (x, x[:, :4] > 0), nn.BCELoss()),
+    "pixels": (lambda: dense(35, nn.Unflatten(1, (5, 7))), lambda x: (x, tokens(x)), None),
+    "tokens": (
+        lambda: dense(35, nn.Unflatten(1, (7, 5))),
+        lambda x: (x, tokens(x).masked_fill(x[:, :7] > 1, -100)),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_each_task_goes_inside_and_a_users_metric_stays_outside(runs, name, capfd):
+    (build, batch, loss), calls = TASKS[name], []
+    data = [batch(x) for x, _ in some_batches()]
+    metrics = {"largest": lambda outputs, _: calls.append(0) or outputs.max().item()}
+    assert runs.replays(build(), data, loss=loss, metrics=metrics) == 3 * 4
+    assert (runs.in_evaluation, len(calls)) == (2 * (4 + 6), 2 * 12)
+    assert not capfd.readouterr().err
+
+
+@graphs_only
+@pytest.mark.parametrize("resident", [False, True])
+def test_several_inputs_go_inside(runs, resident):
+    data = Batches({"input1": torch.randn(48, 3), "input2": torch.randn(48, 4)}, torch.randn(48), 8)
+    assert runs.replays(nn.Bilinear(3, 4, 1), data if resident else list(data)) == 3 * 4
 
 
 def test_a_teacher_goes_inside(runs):
