@@ -17,9 +17,9 @@ def tabular(
     *,
     task: str | None = None,
     quantized: bool = True,
-    hidden: int = 256,
+    hidden: int = 512,
     thresholds: int = 16,
-    dropout: float = 0.3,
+    dropout: float = 0.1,
 ) -> nn.Sequential:
     """Learned thresholds on each feature, then two ternary layers with a sign between. Features may be NaN.
 
