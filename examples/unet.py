@@ -9,8 +9,8 @@ import qnets
 from qnets import QuantConv, QuantConvTranspose, Sign
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--epochs", type=int, default=8)
-parser.add_argument("--rows", type=int, default=4000)
+parser.add_argument("--epochs", type=int, default=5)
+parser.add_argument("--rows", type=int, default=3000)
 args = parser.parse_args()
 torch.manual_seed(0)
 

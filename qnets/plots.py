@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from qnets.checks import whole_number
-from qnets.data.labels import as_labels
 from qnets.files import StrPath, replacing
+from qnets.tensors import as_labels
 from qnets.training import History
 from qnets.training.history import is_share, shown
 
@@ -22,7 +22,7 @@ Histories = History | Mapping[str, History]
 def accuracy_curves(histories: Histories, title: str = "") -> Figure:
     """Accuracy against epoch, train above test, with a curve for each named history.
 
-    The axis suits the trained epochs, so the untrained epoch 0 may lie below it.
+    The axis suits the trained epochs, so the untrained epoch 0 may lie outside it.
     """
     return metric_curves(histories, "accuracy", title)
 
@@ -70,9 +70,11 @@ def metric_curves(histories: Histories, metric: str | None = None, title: str = 
     axes[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     if is_share(metric):
         axes[-1].yaxis.set_major_formatter(PercentFormatter(1))
-        if trained:
-            margin = max(0.005, (max(trained) - min(trained)) / 4)
-            axes[-1].set_ylim(max(0, min(trained) - margin), min(1 + margin / 8, max(trained) + margin))
+    if trained:
+        low, high = min(trained), max(trained)
+        margin = max((high - low) / 4, 0.005 * (1 if is_share(metric) else abs(high) or 1))
+        floor, ceiling = (0, 1 + margin / 8) if is_share(metric) else (-math.inf, math.inf)
+        axes[-1].set_ylim(max(floor, low - margin), min(ceiling, high + margin))
     return figure
 
 
@@ -100,10 +102,10 @@ def image_grid(images: Any, labels: Any = None, classes: Sequence[str] | None = 
 def confusion_matrix(labels: Any, predictions: Any, classes: Sequence[str] | None = None) -> Figure:
     """Counts of each true class (rows) against each predicted one. Both may be indices, one-hot rows or logits.
 
-    Labels may be the classes' names too, and a mask's pixels each count.
+    They may be the classes' names too, and a mask's pixels each count.
     """
     labels, classes = as_labels(labels, None if classes is None else list(classes))
-    labels, predictions = _indices(labels), _indices(predictions)
+    labels, predictions = _indices(labels), _indices(as_labels(predictions, classes)[0])
     if len(labels) != len(predictions) or not len(labels):
         raise ValueError(f"expected a prediction for each label, got {len(predictions)} for {len(labels)}")
     highest, lowest = max(labels.max(), predictions.max()), min(labels.min(), predictions.min())

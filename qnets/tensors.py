@@ -54,6 +54,25 @@ def as_tensors(values: Any) -> Tensors:
     return {name: as_tensor(part) for name, part in values.items()}
 
 
+def as_labels(y: Any, classes: list[str] | None) -> tuple[Tensors, list[str] | None]:
+    """The targets as tensors, and the class names: as given, or else those among text labels, sorted."""
+    if isinstance(y, Tensor) or are_several(y) or not _holds_text(y):
+        return mapped(Tensor.detach, as_tensors(y)), classes
+    labels = np.asarray(y, object)
+    if strays := [(place, label) for place, label in enumerate(labels.flat) if not isinstance(label, str)]:
+        raise ValueError("label {} is {!r}, where others are text; drop the rows that have none".format(*strays[0]))
+    classes = sorted(set(map(str, labels.flat))) if classes is None else classes
+    indices = {name: index for index, name in enumerate(classes)}
+    if unknown := set(labels.flat) - indices.keys():
+        raise ValueError(f"the label {min(unknown)!r} is not among the classes, which are {classes}")
+    return torch.tensor([indices[label] for label in labels.flat], device="cpu").view(labels.shape), classes
+
+
+def _holds_text(y: Any) -> bool:
+    array = np.asarray(y if hasattr(y, "__array__") or isinstance(y, list | tuple) else 0)
+    return array.dtype.kind in "UOT" and any(isinstance(label, str) for label in array.flat)
+
+
 def mapped(function: Callable[..., Any], first: Tensors, *others: Tensors) -> Tensors:
     """The function of each tensor, and of those in the same place in `others`."""
     if isinstance(first, tuple):

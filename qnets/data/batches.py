@@ -10,8 +10,8 @@ from torch import Tensor
 
 from qnets.checks import Feature, class_names, whole_number
 from qnets.data.augment import Augment
-from qnets.data.labels import as_labels, split_by_class
-from qnets.tensors import Tensors, as_input, as_tensors, check_rows, count_rows, is_frame, leaves, mapped
+from qnets.data.splitting import split_by_class
+from qnets.tensors import Tensors, as_input, as_labels, as_tensors, check_rows, count_rows, is_frame, leaves, mapped
 
 
 class Batches:

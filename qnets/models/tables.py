@@ -8,7 +8,7 @@ from qnets.checks import FEW
 from qnets.layers import Denormalize, FeatureQuantizer, Normalize, QuantDense
 from qnets.layers.targets import mean_and_spread
 from qnets.models.networks import check_flag
-from qnets.tensors import as_tensor
+from qnets.tensors import as_labels, as_tensor
 
 
 def tabular(
@@ -27,7 +27,7 @@ def tabular(
 
     Args:
         x: The training rows (N, features).
-        y: Their targets. Indices (N,) are classes, and floats (N,) or (N, C) are amounts.
+        y: Their targets. Indices or text (N,) are classes, and floats (N,) or (N, C) are amounts.
         task: "classes" or "regression", where whole numbers leave that in doubt.
         quantized: False makes the twin.
         hidden: The number of hidden units.
@@ -35,7 +35,8 @@ def tabular(
         dropout: The share of the hidden layer's inputs that training drops.
     """
     check_flag(quantized)
-    x, y = as_tensor(x).float(), as_tensor(y)
+    x, (y, names) = as_tensor(x).float(), as_labels(y, None)
+    task = "classes" if names else task
     if x.ndim != 2 or y.ndim > 2 or task not in (None, "classes", "regression"):
         raise ValueError(f"expected a table of classes or amounts, got {tuple(x.shape)}, {tuple(y.shape)} and {task=}")
     are_classes = task == "classes" if task else _are_classes(y)

@@ -114,7 +114,7 @@ def train_model(
     if not is_own(loss) and any(each.name == "custom" for each in tasks):
         raise ValueError("a custom task needs a loss function of your own")
     loss = None if loss is cross_entropy and all(isinstance(each, Classes) for each in tasks) else loss
-    names = by_key(tasks, [each.name for each in tasks])
+    names = "custom" if all(each.name == "custom" for each in tasks) else by_key(tasks, [each.name for each in tasks])
 
     optimizer, schedule = optimizer_and_scheduler(model, recipe or optimizer, scheduler, schedule_by, epochs * steps)
     by_batch = schedule_by == "batch" if schedule_by else isinstance(schedule, OneCycleLR | CyclicLR)

@@ -62,9 +62,12 @@ def find_tasks(model: Any, data: Data, loss: Any = None, stated: Any = None) -> 
 def stated_tasks(model: Any, x: Tensors, outputs: Any, stated: Any) -> list[Task]:
     """The same with no targets to go by. Where nothing is stated, the outputs must be a classifier's."""
     tasks = []
-    keys = stated if isinstance(stated, Mapping) else range(len(stated)) if isinstance(stated, tuple) else [None]
-    for key in keys:
-        output, name = _checked(output_at(outputs, key), x), _stated_for(stated, key)
+    found = list(tensors_among(outputs))
+    keys: Any = stated if isinstance(stated, Mapping) else range(len(stated)) if isinstance(stated, tuple) else [None]
+    for key in [key for key in found if type(key) is type(found[0])] if stated == "custom" else keys:
+        if (name := _stated_for(stated, key)) == "custom" and key not in found:  # a target such as the rows' weights
+            continue
+        output = _checked(output_at(outputs, key), x)
         if name is None and output.ndim > 2:
             raise ValueError(f"expected logits shaped (N, classes), got {shown_shape(output.shape)}; pass task=")
         tasks.append(as_read_from(model, x, output, BY_NAME[name or "classes"](key)))
@@ -88,7 +91,9 @@ def as_read_from(model: Any, x: Tensors, output: Tensor, task: Task) -> Task:
 
 
 def _stated_for(stated: Any, key: Key) -> str | None:
-    if isinstance(stated, Mapping | tuple) and key is not None:
+    if isinstance(stated, Mapping | tuple):
+        if key is None:
+            raise ValueError(f"the task is {stated}, for several targets; lay the targets out alike, or pass task=")
         stated = dict(enumerate(stated) if isinstance(stated, tuple) else stated).get(key)
     if stated is not None:
         check_task(stated)

@@ -37,7 +37,7 @@ history = qnets.train_model(model, loader, loader, epochs=2, optimizer=sgd, devi
 found["rate"] = sgd.param_groups[0]["lr"]
 found |= {"reported": history.test_acc[-1], "measured": qnets.accuracy(model, data)}
 
-# The held-out rows want the opposite, so the first epoch is the best. Their last batch has no row for the second rank.
+# The held-out rows want the opposite, so their loss soon rises. Their last batch has no row for the second rank.
 torch.manual_seed(0)
 model, held_out = nn.Linear(8, 1), qnets.data.Batches(x[:23], -x[:23, 0], 11)
 options = {"patience": 2, "metrics": {"mae": nn.L1Loss()}, "device": "cpu", "seed": 0}

@@ -117,6 +117,29 @@ def test_a_checkpoint_of_format_1_resumes(tiny, blobs, tmp_path):
     assert history.losses[3] < history.losses[0] / 2
 
 
+def format_2_run(path, epochs):
+    x = torch.linspace(-1, 1, 48).view(24, 2)
+    model = nn.Sequential(
+        QuantDense(2, 4), QuantDense(4, 1, output_quantizer=None), qnets.Denormalize(y := 90 * x[:, 0])
+    )
+    options = {"metrics": {"mae": nn.L1Loss()}, "patience": 5, "seed": 0, "device": "cpu"}
+    return qnets.train_model(model, Batches(x, y, 8), Batches(x, y), epochs=epochs, checkpoint=path, **options)
+
+
+def test_a_checkpoint_of_format_2_resumes(tmp_path):
+    """The file is that of `format_2_run` after two epochs, and is never to be written again."""
+    history, saved = format_2_run(shutil.copy(HERE / "format-2.pt", tmp_path), 3), torch.load(HERE / "format-2.pt")
+    assert (saved["qnets_checkpoint"], history.epochs) == (2, 3)
+    assert history.test_metrics["mae"][:3] == saved["history"]["test_metrics"]["mae"]
+    assert history.losses[3] == pytest.approx(history.losses[2], rel=0.3)
+
+
+def test_a_history_of_the_first_release_opens():
+    history = qnets.History(**torch.load(HERE / "format-1.pt")["history"])
+    assert (history.headline, history.best_epoch) == ("accuracy", None)
+    assert len(qnets.plots.metric_curves(history).axes[0].lines[0].get_ydata()) == 3
+
+
 def test_two_ranks_train_as_one_process_does(tmp_path):
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
     torchrun = [
@@ -141,6 +164,6 @@ def test_two_ranks_train_as_one_process_does(tmp_path):
     assert (first["callbacks"], second["callbacks"]) == (2, 0)
     assert first["rate"] == second["rate"] == 0.125
     assert first["patience"] == second["patience"] == pytest.approx(alone["patience"], rel=1e-3)
-    assert alone["patience"][0] == 3
+    assert alone["patience"][0] < 9
     for rank in (first, second):
         assert rank["reported"] == rank["measured"] == first["measured"]

@@ -35,7 +35,9 @@ def test_a_ternary_net_answers_in_prices_and_freezes(tmp_path):
     assert (history.train_acc, history.test_acc, history.headline) == ([], [], "r2")
     assert history.test_metrics["r2"][-1] == pytest.approx(r2(found, PRICES), abs=1e-4)
     assert history.test_metrics["r2"][-1] > 0.9
-    assert qnets.evaluate(packed, data)["rmse"] == pytest.approx((found - PRICES).square().mean().item() ** 0.5, rel=1e-3)
+    assert qnets.evaluate(packed, data)["rmse"] == pytest.approx(
+        (found - PRICES).square().mean().item() ** 0.5, rel=1e-3
+    )
     with pytest.raises(ValueError, match=r"qnets\.evaluate"):
         qnets.accuracy(packed, data)
 
@@ -75,7 +77,9 @@ def test_accuracy_and_predictions_follow_the_task(case, tmp_path):
     assert history.train_acc[-1] == qnets.accuracy(model, iter(Batches(x, y, 7)))
     assert history.losses[-1] < history.losses[0]
     if y.dtype == torch.bool:
-        assert history.train_metrics["f1"][-1] == pytest.approx(2 * (expected & y).sum().item() / (expected.sum() + y.sum()).item())
+        assert history.train_metrics["f1"][-1] == pytest.approx(
+            2 * (expected & y).sum().item() / (expected.sum() + y.sum()).item()
+        )
 
 
 @pytest.mark.parametrize(("loss", "padding"), [(None, -100), (nn.CrossEntropyLoss(ignore_index=4), 4)])
@@ -197,6 +201,7 @@ def test_one_target_goes_with_the_logits_or_must_be_placed():
         train_model(plain, data)
     assert train_model(plain, Batches((X, IDS), (CLASSES,))).train_acc
     assert train_model(plain, data, loss=lambda z, y: functional.cross_entropy(z[0], y)).headline == "loss"
+    torch.testing.assert_close(qnets.predict(plain, (X, IDS)), plain(X, IDS))
 
 
 def test_a_transformer_trains_on_tokens():
