@@ -8,6 +8,7 @@ nav:
   - training.md
   - data.md
   - deployment.md
+  - packing.md
   - gpu.md
   - results.md
   - benchmarks.md
