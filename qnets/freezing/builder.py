@@ -15,6 +15,8 @@ from qnets.graph import Node, Pool, Remap, Reshape, Value, Window, reference
 from qnets.graph.network import input_value
 from qnets.quantizers.base import along
 
+AT_ONCE = 2**22  # elements that go through the reference together, since it works in float64
+
 
 class Builder:
     def __init__(self, example: Tensor, pixels: bool) -> None:
@@ -44,7 +46,9 @@ class Builder:
             value = node.output(*(self.values[index] for index in node.inputs))
         except ValueError as error:
             raise FreezeError(node.name, str(error)) from error
-        found = torch.from_numpy(reference.apply(node, *(self.examples[index].numpy() for index in node.inputs)))
+        inputs = [self.examples[index] for index in node.inputs]
+        pieces = zip(*(x.split(max(1, AT_ONCE // inputs[0][0].numel())) for x in inputs), strict=True)
+        found = torch.cat([torch.from_numpy(reference.apply(node, *(x.numpy() for x in piece))) for piece in pieces])
         if expected is not None:
             check_agreement(node.name, found, expected)
         self.nodes.append(node)

@@ -29,6 +29,8 @@ def probes(example: Tensor, seed: int) -> Tensor:
 def check_agreement(name: str, found: Tensor, expected: Tensor, strays: float = 0) -> None:
     """`strays` is the share of elements that may differ outright, where rounding can tip a quantizer."""
     if found.shape == expected.shape:
+        if torch.equal(found, expected):
+            return
         tolerance = 1e-4 * float(expected.nan_to_num().abs().max()) + 1e-5
         if 1 - np.isclose(found, expected, rtol=0, atol=tolerance, equal_nan=True).mean() <= strays:
             return

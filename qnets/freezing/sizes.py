@@ -13,7 +13,7 @@ from qnets.freezing.lowering import lowered
 from qnets.graph import Graph, Node, Threshold, resizing
 from qnets.window import Shape
 
-SMALL = 2**12, 2**14  # positions to try: a deep network shrinks the first to nothing
+SMALL = 2**11, 2**14  # positions to try: a deep network shrinks the first to nothing
 USUAL_STRIDE = 32  # a multiple of most networks' total stride
 UNFIT = ValueError, RuntimeError, AssertionError  # what a model or a graph raises at a size that it does not take
 

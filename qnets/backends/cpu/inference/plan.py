@@ -166,7 +166,7 @@ class Plan:
         runs, size = orders.as_runs(order), source.positions * source.stride // 4
         fields: dict[str, Any] = {
             "window": runs[:, 0].astype(np.int32),
-            "padding": np.full(runs.shape[1], fill, np.float32),
+            "padding": np.full(runs.shape[1], fill, np.float32) if runs.min() < 0 else 0,
         }
         target = Buffer(len(runs), 4 * runs.shape[1])
         return self._add(Kind.SHUFFLE, source, target, source_positions=size, source_stride=4, **fields)

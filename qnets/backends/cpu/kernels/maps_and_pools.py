@@ -158,7 +158,10 @@ def shuffle(step: Any, source: int, target: int, first: int, count: int) -> None
     while count:
         x, y = source + image * step.source_positions * stride, target + image * step.positions * size
         stop = min(step.positions, start + count)
-        if size == 4:
+        if size == 4 and not padding:
+            for row in range(start, stop):
+                ints_at(y)[row] = ints_at(x)[table[row]]
+        elif size == 4:
             for row in range(start, stop):
                 ints_at(y)[row] = ints_at(padding if table[row] < 0 else x + table[row] * stride)[0]
         else:
