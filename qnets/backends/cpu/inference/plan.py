@@ -1,7 +1,4 @@
-"""From a graph to the steps that the kernels run.
-
-Planning goes in the graph's order, but a threshold or a map becomes a step only when it is read, as bits or as floats.
-"""
+"""From a graph to the steps that the kernels run, in the graph's order."""
 
 import math
 from collections.abc import Callable
@@ -11,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from qnets.backends.cpu.inference import orders, weights
+from qnets.backends.cpu.inference import weights
 from qnets.backends.cpu.inference.arena import Buffer, place
 from qnets.backends.cpu.inference.choice import byte_zero, is_depthwise, kernel_for, with_wider_groups
-from qnets.backends.cpu.inference.fusion import ON_VECTORS, Chain, Fusion, steps_of, tail_of
+from qnets.backends.cpu.inference.forms import Forms, bits_for, floats_for, indices, rows_of
+from qnets.backends.cpu.inference.fusion import ON_VECTORS, Chain, steps_of, tail_of
 from qnets.backends.cpu.kernels.depthwise import depthwise_fields
-from qnets.backends.cpu.kernels.product import CHUNK, float_fields, scratch_bytes
-from qnets.backends.cpu.kernels.steps import Kind, bit_bytes, make_step
-from qnets.graph import Activation, Constant, Conv, Graph, Join, Node, Pool, Product, Remap, Reshape, Threshold, Value
+from qnets.backends.cpu.kernels.product import float_fields, scratch_bytes
+from qnets.backends.cpu.kernels.steps import Kind, make_step
+from qnets.graph import Activation, Constant, Conv, Graph, Join, Node, Pool, Product, Remap, Reshape, Threshold
 from qnets.window import Geometry
 
 CACHE_BYTES = 2**18  # images run together while their values fit in this
 MOST_AT_ONCE = 32
-CHUNK_ELEMENTS = 2**13
 PRODUCTS_A_MICROSECOND = {"bits": 600_000, "int8": 150_000, "lookup": 40_000, "float": 30_000}
 
 
-class Plan:
+class Plan(Forms):
     """The steps, and the memory that they need.
 
     Attributes:
@@ -38,16 +35,8 @@ class Plan:
 
     def __init__(self, graph: Graph) -> None:
         graph = replace(graph, nodes=tuple(with_wider_groups(n, graph.values[n.inputs[0]]) for n in graph.nodes))
-        self.graph, self.fusion = graph, Fusion(graph)
+        super().__init__(graph)
         self._fused: set[int] = set()
-        self.microseconds = 0.0
-        self._drafts: list[dict[str, Any]] = []
-        self._floats: dict[int, Buffer] = {}
-        self._bits: dict[tuple[int, int, int], Buffer] = {}
-        self._bytes: dict[tuple[int, int], Buffer] = {}
-
-        size = graph.values[0].size
-        self._flat_input = self._add(Kind.INPUT, Buffer(size, 4), Buffer(size, 4), chunk=2**16)
         for number, node in enumerate(graph.nodes, 1):
             if not isinstance(node, Threshold | Reshape | Remap) and number not in self._fused:
                 self._plan(number, node)
@@ -70,107 +59,6 @@ class Plan:
         self.steps = np.concatenate([make_step(draft, self._arrays) for draft in self._drafts])
         self._drafts.clear()
 
-    def _add(
-        self,
-        kind: Kind,
-        source: Buffer,
-        target: Buffer,
-        other: Buffer | None = None,
-        *,
-        read: int = 0,
-        write: int = 0,
-        **fields: Any,
-    ) -> Buffer:
-        """Adds a step that begins at byte `read` of each source row and at float `write` of each target row."""
-        for buffer in (source, other or source, target):
-            buffer.touch(len(self._drafts))
-        channels = fields.get("channels", target.stride // 4)
-        usual: dict[str, Any] = {"kind": kind, "channels": channels, "chunk": max(1, CHUNK_ELEMENTS // channels)}
-        usual.update(source=(source, read), source_stride=source.stride, source_positions=source.positions)
-        usual.update(target=(target, 4 * write), target_stride=target.stride, positions=target.positions)
-        usual.update(other=(other or source, 0), pooled=1)
-        self._drafts.append(usual | fields)
-        self.microseconds += target.positions * channels / 5000
-        return target
-
-    def floats(self, number: int) -> Buffer:
-        """A value as floats, channels last. Only its size is certain: its rows may be those of another shape."""
-        if number not in self._floats:
-            value, node = self.graph.values[number], self.fusion.maker(number)
-            if isinstance(node, Threshold):
-                fields = weights.level_fields(node) | _rows_of(value)
-                made = self._add(Kind.LEVELS, self._compared(node), _floats_for(value), **fields)
-            elif isinstance(node, Remap):
-                made = self._gathered(node.inputs[0], node.table, node.fill)
-            elif node and (source := self.fusion.before_reshapes(number)):
-                made = self._reshaped(self.floats(source), self.graph.values[source].shape, value.shape)
-            else:
-                made = self._reshaped(self._flat_input, (value.size,), value.shape)
-            self._floats[number] = made
-        return self._floats[number]
-
-    def bits(self, number: int, start: int, stop: int) -> Buffer:
-        """Some channels of a quantized value as planes of bits."""
-        if (number, start, stop) not in self._bits:
-            value, node = self.graph.values[number], self.fusion.maker(number)
-            if isinstance(node, Remap) and (moved := self._moved_bits(node, value, start, stop)):
-                return self._bits.setdefault((number, start, stop), moved)
-            if isinstance(node, Threshold):
-                source, thresholds, falling = self._compared(node), node.thresholds, node.falling
-            else:
-                source, falling = self.floats(number), np.zeros(value.channels, bool)
-                thresholds = np.repeat(np.array(value.levels[1:], np.float32)[:, None], value.channels, 1)
-            fields = weights.threshold_fields(thresholds[:, start:stop], falling[start:stop]) | _rows_of(value)
-            target = _bits_for(value, stop - start)
-            fields.update(read=4 * start, chunk=CHUNK)
-            self._bits[number, start, stop] = self._add(Kind.PACK, source, target, **fields)
-        return self._bits[number, start, stop]
-
-    def _moved_bits(self, node: Remap, y: Value, start: int, stop: int) -> Buffer | None:
-        """Rows of bits are copied as they are, if the map changes neither the channels nor the levels."""
-        x = self.graph.values[node.inputs[0]]
-        if x.levels != y.levels or (window := orders.positions_read(node, x)) is None:
-            return None
-        padding = weights.level_bits(node.fill, y.levels, stop - start)
-        source, target = self.bits(node.inputs[0], start, stop), _bits_for(y, stop - start)
-        return self._add(Kind.SHUFFLE, source, target, window=window, padding=padding, channels=1)
-
-    def bytes(self, number: int, zero: int) -> Buffer:
-        """A value of whole numbers, less `zero`, as int8."""
-        if (number, zero) not in self._bytes:
-            target = Buffer(self.graph.values[number].size, 1)
-            self._bytes[number, zero] = self._add(Kind.BYTES, self.floats(number), target, channels=1, low=zero)
-        return self._bytes[number, zero]
-
-    def _compared(self, node: Threshold) -> Buffer:
-        return self._repeated(node.inputs[0], node.repeat)
-
-    def _repeated(self, number: int, times: int) -> Buffer:
-        """A value with each channel `times` times over."""
-        if times == 1:  # the usual case, which need not build a table only to find that it changes nothing
-            return self.floats(number)
-        return self._gathered(number, _indices(self.graph.values[number].shape).repeat(times, 0))
-
-    def _reshaped(self, source: Buffer, old: tuple[int, ...], new: tuple[int, ...]) -> Buffer:
-        if old[0] == new[0] or {old[0], new[0]} <= {1, math.prod(old)}:  # they are stored alike
-            return source
-        return self._shuffled(source, orders.stored_order(_indices(new), old))
-
-    def _gathered(self, number: int, table: np.ndarray, fill: float = 0.0) -> Buffer:
-        """The flat elements of a value that a table picks, with `fill` for −1."""
-        source = self.floats(number) if number else self._flat_input
-        value = self.graph.values[number]
-        return self._shuffled(source, orders.stored_order(table, value.shape if number else (value.size,)), fill)
-
-    def _shuffled(self, source: Buffer, order: np.ndarray, fill: float = 0.0) -> Buffer:
-        runs, size = orders.as_runs(order), source.positions * source.stride // 4
-        fields: dict[str, Any] = {
-            "window": runs[:, 0].astype(np.int32),
-            "padding": np.full(runs.shape[1], fill, np.float32) if runs.min() < 0 else 0,
-        }
-        target = Buffer(len(runs), 4 * runs.shape[1])
-        return self._add(Kind.SHUFFLE, source, target, source_positions=size, source_stride=4, **fields)
-
     def _plan(self, number: int, node: Node) -> None:
         y = self.graph.values[number]
         match node:
@@ -191,7 +79,7 @@ class Plan:
                 self._map(node, Chain(number), lambda _: {}, Kind[node.kind.upper()])
             case Activation() if not tail_of(node):
                 source = self.floats(node.inputs[0])
-                self._floats[number] = self._add(Kind[node.kind.upper()], source, _floats_for(y), **_rows_of(y))
+                self._floats[number] = self._add(Kind[node.kind.upper()], source, floats_for(y), **rows_of(y))
             case _ if tail_of(node):
                 chain = self._chain(node.inputs[0], number, number)
                 fields_for, kind = partial(weights.tail_fields, chain, y.channels), Kind.MAP
@@ -205,10 +93,10 @@ class Plan:
                 raise ValueError(f"the engine does not know {node.operation}")
 
     def _concatenate(self, number: int, node: Join) -> None:
-        target, written = _floats_for(self.graph.values[number]), 0
+        target, written = floats_for(self.graph.values[number]), 0
         for index in node.inputs:
             part = self.graph.values[index]
-            self._add(Kind.MAP, self.floats(index), target, write=written, channels=part.channels, **_rows_of(part))
+            self._add(Kind.MAP, self.floats(index), target, write=written, channels=part.channels, **rows_of(part))
             written += part.channels
         self._floats[number] = target
 
@@ -230,12 +118,12 @@ class Plan:
             other, positions = self.floats(node.inputs[1]), second.positions
         else:
             other, positions = (
-                self._gathered(node.inputs[1], np.broadcast_to(_indices(second.shape), y.shape)),
+                self._gathered(node.inputs[1], np.broadcast_to(indices(second.shape), y.shape)),
                 y.positions,
             )
         kind, source = Kind[node.kind.upper()], self.floats(node.inputs[0])
-        target = replace(_floats_for(y), overwrites=source)
-        self._floats[number] = self._add(kind, source, target, other, other_positions=positions, **_rows_of(y))
+        target = replace(floats_for(y), overwrites=source)
+        self._floats[number] = self._add(kind, source, target, other, other_positions=positions, **rows_of(y))
 
     def _pool(self, number: int, node: Pool) -> None:
         x, y = self.graph.values[node.inputs[0]], self.graph.values[number]
@@ -247,7 +135,7 @@ class Plan:
             "source_positions": x.positions,
         }
         kind, source = Kind.MAX_POOL if is_max else Kind.MEAN_POOL, self.floats(node.inputs[0])
-        self._floats[number] = self._add(kind, source, _floats_for(y), **fields | _rows_of(y))
+        self._floats[number] = self._add(kind, source, floats_for(y), **fields | rows_of(y))
 
     def _product(self, number: int, node: Product) -> None:
         index, groups, pad_value = self.fusion.read_by(node), steps_of(node), getattr(node, "pad_value", 0)
@@ -261,7 +149,7 @@ class Plan:
         chain = self._chain(made, None, number) if groups == 1 else Chain(made)
         other = None if chain.added is None else self.floats(chain.added)
         y, inputs = self.graph.values[packed or made], x.channels // groups
-        target = _bits_for(y, y.channels) if packed else _floats_for(y)
+        target = bits_for(y, y.channels) if packed else floats_for(y)
         target.overwrites = other if kernel == "bits" else None  # adding in place keeps a large image in the cache
 
         parts = node.weight_values if kernel == "float" or is_depthwise(node) else node.weight
@@ -271,7 +159,7 @@ class Plan:
             if is_depthwise(node):
                 source = self.bits(index, 0, inputs) if kernel == "bits" else self._repeated(index, len(part) // inputs)
                 fields = depthwise_fields(part[:, 0], table, pad_value, x.levels if kernel == "bits" else ())
-                fields.update({} if kernel == "bits" else _rows_of(y), source_positions=x.positions)
+                fields.update({} if kernel == "bits" else rows_of(y), source_positions=x.positions)
             elif kernel == "bits":
                 source = self.bits(index, group * inputs, (group + 1) * inputs)
                 fields = weights.bit_fields(part, node.levels, table, x.levels, pad_value)
@@ -300,20 +188,3 @@ class Plan:
         chain = self.fusion.chain(source, first, lambda other: other < planning or other in self._floats)
         self._fused.update(chain.numbers)
         return chain
-
-
-def _indices(shape: tuple[int, ...]) -> np.ndarray:
-    return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
-
-
-def _floats_for(value: Value) -> Buffer:
-    return Buffer(value.positions, 4 * value.channels)
-
-
-def _bits_for(value: Value, channels: int) -> Buffer:
-    return Buffer(value.positions, (len(value.levels) - 1) * bit_bytes(channels))
-
-
-def _rows_of(value: Value) -> dict[str, Any]:
-    """Reads floats as this value's rows, whichever shape they were written in."""
-    return {"source_stride": 4 * value.channels}
