@@ -36,6 +36,7 @@ print(f"Epoch {history.best_epoch} was best. Packed, on the test rows: {figures}
 figure = Figure(figsize=(5.5, 5), layout="constrained")
 axis = figure.add_subplot(xlabel="Price", ylabel="Predicted", title=f"Test rows: R² = {figures['r2']:.3f}")
 axis.scatter(test.y.numpy(), qnets.predict(packed, test.x).numpy(), s=6)
+axis.ticklabel_format(scilimits=(3, 3))
 axis.axline((0, 0), slope=1, color="grey", linewidth=1)
 qnets.plots.save(figure, "table-prices.png")
 print("Wrote table.png and table-prices.png. Now try: qnets predict made-up-houses.qnet made-up-houses.csv")
