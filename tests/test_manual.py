@@ -95,3 +95,14 @@ def test_kaggle_digits(run, digits):
     submission = np.genfromtxt("submission.csv", int, delimiter=",", names=True)
     assert submission["ImageId"].tolist() == list(range(1, 101))
     assert (submission["Label"] == test.y.numpy()).mean() > 0.6
+
+
+def test_table(run):
+    assert run("table.py --epochs 4")[1]["figures"]["r2"] > 0.8
+    assert Path("table-prices.png").exists()
+
+
+def test_unet(run):
+    _, names = run("unet.py --epochs 1 --rows 128")
+    assert names["figures"]["iou"] == pytest.approx(names["history"].test_metrics["iou"][-1], abs=0.01)
+    assert Path("unet-masks.png").exists()
