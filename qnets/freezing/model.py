@@ -59,7 +59,7 @@ def freeze(
         with evaluating(model), plain_torch():
             graph = graph_at_any_size(model, examples[0]) if len(examples) == 1 else lowered(model, examples)[0]
             graph = replace(graph, classes=class_names(classes), features=features)
-            graph = replace(graph, task=task if isinstance(task, str) else "custom" if task else "")
+            graph = replace(graph, task=task if isinstance(task, str) else "")  # not one for each of several outputs
             packed = PackedModel(replace(graph, example_range=_range_of(examples[0])))
             check_predictions(packed, model, examples)
     return packed
