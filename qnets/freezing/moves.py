@@ -45,7 +45,9 @@ def _is_all(part: Any) -> bool:
 @lowers("split chunk tensor_split unbind")
 def _split(call: Call, x: Signal, *_: Any, **__: Any) -> tuple[Signal, ...]:
     x = x if call.builder.must_wait(x) else call.builder.settled(x, call.name)
-    return tuple(picked(call.builder, call.name, x, piece) for piece in call.apply(indices_like(x)))
+    pieces = call.apply(indices_like(x))
+    call.builder.fits_other_sizes &= pieces[0].shape[2:] == x.shape[1:] and len(pieces) > 1
+    return tuple(picked(call.builder, call.name, x, piece) for piece in pieces)
 
 
 @lowers("cat concat concatenate stack")

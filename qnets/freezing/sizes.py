@@ -15,6 +15,7 @@ from qnets.window import Shape
 
 SMALL = 2**11, 2**14  # positions to try: a deep network shrinks the first to nothing
 USUAL_STRIDE = 32  # a multiple of most networks' total stride
+LEAST_GROWTH = 16  # to the second size: a small one would hide a length such as n − n // 8
 UNFIT = ValueError, RuntimeError, AssertionError  # what a model or a graph raises at a size that it does not take
 
 
@@ -34,7 +35,9 @@ def _with_step(model: nn.Module, example: Tensor) -> Graph:
     graph, fits_other_sizes = lowered(model, [example])
     if fits_other_sizes and (step := resizing.size_step(graph)):
         # Each axis grows by another number of steps, so that none can be taken for another.
-        size = tuple((graph.input_shape[1:] + np.arange(1, len(step) + 1) * step).tolist())
+        size = tuple(
+            (graph.input_shape[1:] + (-(-LEAST_GROWTH // np.array(step)) + np.arange(len(step))) * step).tolist()
+        )
         with contextlib.suppress(*UNFIT):
             guess, (truth, _) = resizing.resized(graph, size), lowered(model, [_cut(example, size)])
             if len(guess.nodes) == len(truth.nodes) and all(map(_is_same, guess.nodes, truth.nodes)):
