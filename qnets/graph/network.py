@@ -9,7 +9,7 @@ import numpy as np
 
 from qnets.checks import TASKS, Feature
 from qnets.graph.nodes import Activation, Conv, Node, Pool, Product, Shape, Value, are_whole, require
-from qnets.graph.structure import Remap, Reshape
+from qnets.graph.structure import Join, Remap, Reshape
 
 MAX_NODES = 4096
 MAX_TOTAL = 2**29  # of weights; and of the elements in all values and windows, which bounds an engine's memory
@@ -86,10 +86,22 @@ class Graph:
     @property
     def decision_boundary(self) -> float:
         """A lone output means class 1 where it is above this: 0.5 for a sigmoid's probability, and 0 for a logit."""
-        last = self.nodes[-1]
-        while isinstance(last, Reshape | Remap | Pool) and last.inputs[0]:  # these leave a probability one
-            last = self.nodes[last.inputs[0] - 1]
-        return 0.5 if isinstance(last, Activation) and last.kind == "sigmoid" else 0.0
+        return 0.5 if self.ends_in_a_sigmoid() else 0.0
+
+    def ends_in_a_sigmoid(self, output: int | str = 0) -> bool:
+        """Of one output, by its place or its name."""
+        place = self.output_names.index(output) if isinstance(output, str) else output
+        start, number = sum(map(math.prod, self.output_parts[:place])), len(self.nodes)
+        while number:
+            node = self.nodes[number - 1]
+            if isinstance(node, Reshape | Remap | Pool):  # these leave a probability one
+                number = node.inputs[0]
+            elif self.output_parts and isinstance(node, Join) and node.kind == "concat":
+                parts = zip(node.inputs, spans(tuple(self.values[index].shape for index in node.inputs)), strict=True)
+                number, start = next((index, start - span.start) for index, span in parts if start < span.stop)
+            else:
+                return isinstance(node, Activation) and node.kind == "sigmoid"
+        return False
 
     def readers(self) -> list[list[int]]:
         """For each value, the numbers of the values that are made from it."""

@@ -42,7 +42,9 @@ def output_at(outputs: Any, key: Key) -> Tensor:
 def ends_in_a_sigmoid(model: Any, x: Tensors, key: Key) -> bool:
     """Autograd's record tells this for any `forward`, and a packed model's graph does for that."""
     if not isinstance(model, nn.Module):
-        return getattr(getattr(model, "graph", None), "decision_boundary", 0) == 0.5
+        graph = getattr(model, "graph", None)
+        main = "logits" if "logits" in getattr(graph, "output_names", ()) else 0
+        return graph is not None and graph.ends_in_a_sigmoid(main if key is None else key)
     with evaluating(model), torch.inference_mode(False), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
         x = mapped(lambda part: part[:2].detach().clone().requires_grad_(part.is_floating_point()).clone(), x)
         step = output_at(called(model, x), key).grad_fn

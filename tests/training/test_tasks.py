@@ -288,3 +288,14 @@ def test_compare_takes_several_inputs_and_outputs():
     model = qnets.quantize(TwoHeads(dict), include=["linear"])
     data = Batches((X, IDS), {"logits": CLASSES, "price": PRICES})
     assert "test price r2" in str(qnets.compare({"two": model}, data, data, epochs=1))
+
+
+def test_a_packed_model_knows_which_of_its_outputs_are_probabilities():
+    class Heads(nn.Linear):
+        def forward(self, x):
+            z = nn.functional.linear(x, self.weight)
+            return {"first": z, "second": z.sigmoid(), "third": -z}
+
+    model, tasks = Heads(6, 2), dict.fromkeys(["first", "second", "third"], "labels")
+    found, z = qnets.predict(qnets.freeze(model, X), X, task=tasks), model(X)["first"]
+    assert [part.tolist() for part in found.values()] == [part.long().tolist() for part in (z > 0, z > 0, z < 0)]
