@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["BatchNorm", "Convolution", "TorchDispatchMode"]
 
 _HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+FLAT_WEIGHTS = "_flat_weights"
 LIBRARY_PATH = torch._C.__file__
 dispatch_modes = torch._C._len_torch_dispatch_stack
 cpu_has_bfloat16 = torch.cpu._is_avx512_bf16_supported
@@ -134,6 +135,6 @@ def pruned_name(method: Any) -> str:
     return method._tensor_name
 
 
-def forget_flat_weights(rnn: Any, *_: Any) -> None:
-    """Drops the list in which an RNN keeps its weights. It makes a new one at the next call."""
-    rnn._flat_weights = [weight.new_empty(0) for weight in rnn._flat_weights]
+def flat_weights(rnn: Any) -> list[Tensor]:
+    """The list that an RNN keeps under the name `FLAT_WEIGHTS`, made anew."""
+    return [getattr(rnn, name, None) for name in rnn._flat_weights_names]  # type: ignore[misc]

@@ -15,6 +15,7 @@ from qnets.quantizers import Identity, Quantizer
 from qnets.quantizers.absmax import quantized_input
 from qnets.quantizers.base import along
 from qnets.quantizers.clipping import Clipped
+from qnets.torch_internals import FLAT_WEIGHTS, flat_weights
 
 PLAIN_LINEARS = {("torch.nn.modules.linear", "Linear.forward"), ("transformers.pytorch_utils", "Conv1D.forward")}
 
@@ -103,11 +104,8 @@ class QuantizedInPlace(Clipped):
         return self.layout.weights
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Pickle cannot find the class by name, and deepcopy refuses the computed weights that an RNN keeps."""
-        state = self.__getstate__()
-        if isinstance(self, nn.RNNBase):
-            state["_flat_weights"] = [weight.detach() for weight in state["_flat_weights"]]
-        return _blank, (self.float_class, self.layout), state
+        """Pickle cannot find the class by name."""
+        return _blank, (self.float_class, self.layout), self.__getstate__()
 
 
 @dataclass(frozen=True)
@@ -178,12 +176,16 @@ def quantize_in_place(
     module.register_buffer("float_type", weight.new_empty(0, dtype=dtype), persistent=False)
     module.__class__ = quantized_class(module.__class__, layout)
     module.weight_lims = None
+    vars(module).pop(FLAT_WEIGHTS, None)
 
 
 @functools.cache  # so that copies share a class, and torch.compile its code
 def quantized_class(float_class: Any, layout: Layout) -> Any:
     members = {"float_class": float_class, "layout": layout, **{name: _property(name) for name in layout.weights}}
     members["is_plain_linear"] = (float_class.forward.__module__, float_class.forward.__qualname__) in PLAIN_LINEARS
+    if issubclass(float_class, nn.RNNBase):  # which would keep its computed weights, and share them between threads
+        members[FLAT_WEIGHTS] = property(flat_weights, lambda *_: None)
+        members["__setattr__"] = nn.Module.__setattr__  # its own only keeps that list up to date
     return type(f"Quantized{float_class.__name__}", (QuantizedInPlace, float_class), members)
 
 

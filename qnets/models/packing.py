@@ -96,9 +96,6 @@ def _finish_in_place(module: QuantizedInPlace) -> None:
     for name, weight in module.named_parameters(recurse=False):
         if name in module.layout.weights:  # a float one, which was widened since a quantized layer shared it
             weight.data = weight.data.to(module.float_type.dtype)
-    if isinstance(module, nn.RNNBase):
-        module.register_forward_hook(torch_internals.forget_flat_weights)
-        torch_internals.forget_flat_weights(module)
 
 
 def _has_steps(model: nn.Module) -> bool:
