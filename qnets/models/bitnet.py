@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qnets.layers import QuantDense
+from qnets.layers import QuantDense, QuantLayer
 from qnets.layers.base import quantized_layers
 from qnets.layers.packed import PackedWeight
 from qnets.levels import is_signs
 from qnets.models.packing import hold_bits, pack
-from qnets.quantizers import AbsMax, AbsMean
+from qnets.quantizers import AbsMax, AbsMean, Identity
 
 
 def load_bitnet(name: str | os.PathLike[str], model_class: Any = None, **options: Any) -> nn.Module:
@@ -49,15 +49,19 @@ def save_bitnet(model: Any, folder: str | os.PathLike[str]) -> None:
 
     The format holds dense layers with `AbsMax()` inputs, and weights of −1, 0 and 1 times one scale, as `AbsMean`'s.
     """
+    if not hasattr(model, "save_pretrained"):
+        raise TypeError(f"save_bitnet takes a model of transformers, got {type(model).__name__}; save its state dict")
     model = pack(model)
-    layers: dict[str, Any] = quantized_layers(model)
+    own = {name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)}
+    layers: dict[str, Any] = quantized_layers(model) | own  # also those with float weights, which it cannot hold
     state = model.state_dict()
     for name, layer in layers.items():
         values, scale = layer.factored_weight()
         scale = values.new_ones(1) if scale is None else scale
-        if reason := _misfit(layer, values, scale):
+        name = name if isinstance(layer, QuantLayer) else name.rpartition(".")[0]
+        if reason := _misfit(layer, values, scale) or _why_opened_as_float(model, name):
             raise ValueError(f"a BitNet checkpoint cannot hold layer {name!r}: {reason}")
-        module = model.get_submodule(name := name if isinstance(layer, QuantDense) else name.removesuffix(".weight"))
+        module = model.get_submodule(name)
         for key in module.state_dict().keys() - {"bias", "rms_norm.weight"}:
             del state[f"{name}.{key}"]
         state[f"{name}.weight"], state[f"{name}.weight_scale"] = _in_quarters(values), 1 / scale[:1].float()
@@ -78,9 +82,22 @@ def _is_float_linear(name: str, module: nn.Module, state: dict[str, Tensor]) -> 
     return isinstance(module, nn.Linear) and f"{name}.weight_scale" not in state
 
 
+def _why_opened_as_float(model: Any, name: str) -> str:
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    if f"{name}.weight" in model.all_tied_weights_keys:
+        return "its weight is tied to another; exclude it from `quantize`"
+    if not should_convert_module(name, model._keep_in_fp32_modules):
+        return "transformers keeps it float; exclude it from `quantize`"
+    return ""
+
+
 def _misfit(layer: Any, values: Tensor, scale: Tensor) -> str:
     if not isinstance(getattr(layer, "module", layer), QuantDense | nn.Linear):
         return "it is no linear layer; exclude it from `quantize`"
+    tail = (layer.norm, layer.activation, layer.output_quantizer) if isinstance(layer, QuantDense) else ()
+    if not all(type(part) in (nn.Identity, Identity) for part in tail):
+        return "it has a batchnorm, an activation or an output_quantizer"
     if not (type(layer.input_quantizer) is AbsMax and layer.input_quantizer.bits == 8):
         return "its input_quantizer is not AbsMax(8)"
     if not (is_signs(layer.weight_levels) and (scale == scale[0]).all()):

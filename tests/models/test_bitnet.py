@@ -17,7 +17,7 @@ from qnets.timing import take_turns
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
-SIZES = {"hidden_size": 32, "intermediate_size": 52, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
+SIZES = {"hidden_size": 32, "intermediate_size": 52, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 52}
 TOKENS = torch.arange(3, 15).view(2, 6)
 
 
@@ -41,7 +41,7 @@ def gpt2():
 
 def converted(model, **options):
     options = {"weight_quantizer": qnets.AbsMean(), "input_quantizer": qnets.AbsMax(), "include": "*"} | options
-    return qnets.quantize(model, exclude="lm_head", **options).eval()
+    return qnets.quantize(model, **{"exclude": "lm_head"} | options).eval()
 
 
 def opened(folder):
@@ -97,8 +97,25 @@ def test_what_transformers_opens_is_read_and_written_again(kind, mode, use_rms_n
     assert_same(opened(tmp_path / "again"), theirs)
 
 
+def with_own_layer(**options):
+    model = converted(llama())
+    plain = {"weight_quantizer": qnets.AbsMean(), "output_quantizer": None, "batchnorm": False}
+    model.model.layers[0].mlp.up_proj = qnets.QuantDense(32, 52, input_quantizer=qnets.AbsMax(), **plain | options)
+    return model
+
+
 def test_what_the_format_cannot_hold_is_named(tmp_path):
+    with pytest.raises(TypeError, match="model of transformers"):
+        save_bitnet(qnets.QuantDense(4, 4), tmp_path)
+    config = transformers.T5Config(vocab_size=52, d_model=16, d_ff=16, num_layers=1, num_heads=2)
+    t5 = transformers.T5ForConditionalGeneration(config)
     for model, reason in [
+        (converted(llama(), exclude=()), "tied"),
+        (converted(t5), "wo.*keeps it float"),
+        (with_own_layer(batchnorm=True), "batchnorm"),
+        (with_own_layer(activation=torch.relu), "activation"),
+        (with_own_layer(output_quantizer=qnets.Sign()), "output_quantizer"),
+        (with_own_layer(weight_quantizer=None), "one scale"),
         (converted(llama(), weight_quantizer=qnets.Scaled(qnets.Sign())), "one scale"),
         (converted(llama(), input_quantizer=None), "AbsMax"),
         (converted(gpt2()), "no linear layer"),
