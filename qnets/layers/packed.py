@@ -1,5 +1,8 @@
 """A layer's weights as bits."""
 
+import json
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -21,16 +24,36 @@ class PackedWeight(ScalingQuantizer):
     """
 
     codes: Tensor
+    header: Tensor  # the shape and the levels as JSON, without which saved codes mean nothing
     scale: Tensor | None
     gains: Tensor | None
 
     def __init__(self, values: Tensor, scale: Tensor | None, levels: tuple[float, ...], exact: bool = False) -> None:
         super().__init__()
-        self.levels, self.shape = levels, tuple(values.shape)
-        self.coding = packed.coding_of(len(values), values[0].numel(), levels)
+        self.shape = values.shape
+        self._set_levels(levels)
+        text = json.dumps([self.shape, [float(level) for level in levels]]).encode()
+        self.register_buffer("header", values.new_tensor(list(text), dtype=torch.uint8))
         self.register_buffer("codes", packed.pack_codes(_codes(values.flatten(1), levels), self.coding.bits))
         self.register_buffer("scale", None if scale is None else scale.detach().contiguous().clone())
         self.register_buffer("gains", gains(values.flatten(1).int()).int()[:, None] if exact else None)
+        self.register_load_state_dict_pre_hook(PackedWeight._follow_header)
+
+    def _set_levels(self, levels: tuple[float, ...]) -> None:
+        self.levels = levels
+        self.coding = packed.coding_of(self.shape[0], self.shape[1:].numel(), levels)
+
+    def _follow_header(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        """Takes on the saved levels, which may not be those of a new model: pruning adds a zero."""
+        header, codes = state.get(f"{prefix}header"), state.get(f"{prefix}codes")
+        if header is None or codes is None or header.is_meta:
+            return
+        shape, levels = json.loads(bytes(header.tolist()))
+        if tuple(shape) != self.shape:
+            raise RuntimeError(f"size mismatch for {prefix}codes: they hold {shape}, and the model {list(self.shape)}")
+        if tuple(levels) != self.levels:
+            self._set_levels(tuple(levels))
+            self.header, self.codes = self.header.new_empty(header.shape), self.codes.new_empty(codes.shape)
 
     def factor(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         """The values that it holds, in the type of `weight`, and their scale."""
@@ -46,7 +69,7 @@ class PackedWeight(ScalingQuantizer):
         return values if scale is None else values * along(scale, values, 0)
 
     def extra_repr(self) -> str:
-        return f"{self.shape}, bits={self.coding.bits}"
+        return f"{tuple(self.shape)}, bits={self.coding.bits}"
 
 
 def packed_linear(layer: nn.Module, x: Tensor) -> Tensor | None:

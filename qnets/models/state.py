@@ -18,7 +18,8 @@ FREE = (-math.inf, math.inf)
 
 def limits_around(weights: Iterable[Tensor], least: Bounds = (-1.0, 1.0)) -> Bounds:
     """`least`, widened until it clips none of these weights."""
-    largest = max((float(weight.detach().abs().max()) for weight in weights if not weight.is_meta), default=0.0)
+    filled = [weight.detach() for weight in weights if weight.numel() and not weight.is_meta]
+    largest = max((float(weight.abs().max()) for weight in filled), default=0.0)
     return min(least[0], -largest), max(least[1], largest)
 
 

@@ -80,7 +80,7 @@ def _on_cpu(
     x: Tensor, packed: Tensor, coding: Coding, absmax: int, scale: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     kernel, launch = _cpu_kernel()
-    floats = _floats(x)
+    floats = _floats(x.resolve_neg())
     rows = floats.reshape(-1, coding.inputs)
     weights = packed.numpy(), coding.outputs, coding.bits, coding.low, coding.step
     sums = kernel(rows, *weights, launch, absmax=absmax, scale=_floats(scale), bias=_floats(bias))

@@ -9,7 +9,7 @@ import torch
 
 from qnets.backends.cpu.kernels.packed_tiles import block_sums
 from qnets.backends.cpu.launch import run_kernel
-from qnets.backends.cpu.packed_products import multiply, pack_codes, unpack_codes
+from qnets.backends.cpu.packed_products import multiply, pack_codes
 
 SIZES = [(1, 1, 1), (1, 70, 577), (7, 16, 32), (13, 131, 95), (107, 200, 333), (0, 5, 9), (3, 0, 9), (3, 5, 0)]
 each_width = pytest.mark.parametrize("bits", [1, 2, 4])
@@ -27,7 +27,6 @@ def test_the_layout_is_the_documented_one(bits):
     step, within = np.divmod(column, 32 // bits)
     assert packed.shape == (3, step.max() + 1, 64)
     assert np.array_equal(packed[out // 16, step, out % 16 * 4 + within % 4] >> within // 4 * bits & 2**bits - 1, codes)
-    assert np.array_equal(unpack_codes(packed, 37, 71, bits), codes)
 
 
 @each_width

@@ -1,6 +1,7 @@
 import copy
 import io
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import packed_cases
@@ -168,7 +169,8 @@ def test_what_computes_a_weight_is_gone_and_the_original_is_unharmed(change, in_
     packed = qnets.pack(model)
     assert_same(packed, model, x)
     packed.load_state_dict(state := packed.state_dict())
-    assert state.keys() - {"float_type"} == {"weight", "bias", "weight_quantizer.codes", "weight_quantizer.scale"}
+    held = {f"weight_quantizer.{name}" for name in ("header", "codes", "scale")}
+    assert state.keys() - {"float_type"} == {"weight", "bias", *held}
 
 
 def test_it_holds_a_fifteenth_and_no_latent_weights():
@@ -232,8 +234,38 @@ def test_an_embedding_that_a_packed_head_shared_is_narrow_again():
 
 def test_a_recurrent_layer_keeps_no_floats_after_a_call():
     packed = qnets.pack(converted(Recurrent()))
+    size = size_of(packed)
     packed(torch.randn(5, 2, 16))
-    assert not any(weight.numel() for weight in packed.rnn._flat_weights)
+    assert size_of(packed) < size + 100
+    assert size < size_of(Recurrent())
+
+
+def test_a_call_that_ends_in_another_thread_leaves_a_recurrent_layer_its_weights():
+    class Interrupted(nn.LSTM):
+        def check_forward_args(self, x, *others):
+            if len(x) > 1:
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(self, x[:1]).result()
+            super().check_forward_args(x, *others)
+
+    model, x = converted(Interrupted(16, 8)), torch.randn(5, 2, 16)
+    assert torch.equal(qnets.pack(model)(x)[0], model(x)[0])
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("weights", [Sign(), DoReFaWeights(3)], ids=repr)
+def test_a_pruned_model_loads_into_a_new_one(weights, assign):
+    model, new = (QuantDense(40, 20, weight_quantizer=weights, **BARE) for _ in range(2))
+    prune.l1_unstructured(model, "weight", 0.5)
+    loaded = qnets.pack(new.to("meta" if assign else "cpu"))
+    loaded.load_state_dict(qnets.pack(model).state_dict(), assign=assign)
+    assert_same(loaded, model, torch.randn(3, 40))
+    assert_same(loaded.double(), model.double(), torch.randn(3, 40).double())
+
+
+def test_an_input_that_is_negated_lazily():
+    model = converted(nn.Linear(70, 20))
+    assert_same(qnets.pack(model), model, torch.randn(3, 70, dtype=torch.complex64).conj().imag)
 
 
 def test_mistakes_are_named():
@@ -243,5 +275,9 @@ def test_mistakes_are_named():
         qnets.pack(nn.Sequential(QuantDense(2, 2, init=lambda weight: weight.fill_(torch.nan))))
     with pytest.raises(RuntimeError, match="size mismatch"):
         qnets.pack(QuantDense(15, 2)).load_state_dict(qnets.pack(QuantDense(16, 2)).state_dict())
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        qnets.pack(QuantConv(4, 4, (1, 3))).load_state_dict(qnets.pack(QuantConv(4, 4, (3, 1))).state_dict())
+    with pytest.raises(RuntimeError, match=r"Unexpected.*codes"):
+        converted(nn.Linear(4, 4)).load_state_dict(qnets.pack(converted(nn.Linear(4, 4))).state_dict())
     with pytest.raises(ValueError, match="rows of 4"):
         qnets.pack(QuantDense(4, 2))(torch.ones(1, 5))

@@ -16,24 +16,13 @@ _ABSENT = np.empty(0, np.float32)
 
 
 def pack_codes(codes: Array, bits: int) -> Array:
-    """Codes (out, in) below 2^bits → uint8 (⌈out / 16⌉, ⌈in·bits / 32⌉, 64), padded with zeros, on every processor.
-
-    Seen as (block, step, lane, j) of shape (·, ·, 16, 4), a byte holds 8 / bits fields, from its low bits up.
-    Field f is the code of output 16·block + lane and input (32 / bits)·step + 4·f + j.
-    """
+    """`ops.packed.pack_codes`, which describes the layout, for where there is no torch."""
     fields = 8 // bits
     codes = np.pad(codes, [(0, -len(codes) % 16), (0, -codes.shape[1] % (4 * fields))])
     blocks, steps = len(codes) // 16, codes.shape[1] // (4 * fields)
     quads = np.ascontiguousarray(codes, np.uint8).view(np.uint32).reshape(blocks, 16, steps, fields)
     words = np.bitwise_or.reduce([quads[..., f] << bits * f for f in range(fields)])
     return aligned_copy(words.swapaxes(1, 2)).view(np.uint8)
-
-
-def unpack_codes(packed: Array, out: int, inputs: int, bits: int) -> Array:
-    """The codes (out, inputs) that `pack_codes` was given."""
-    by_output = packed.reshape(len(packed), -1, 16, 1, 4).swapaxes(1, 2)
-    codes = by_output >> np.arange(0, 8, bits, dtype=np.uint8)[:, None] & (1 << bits) - 1
-    return codes.reshape(16 * len(packed), -1)[:out, :inputs]
 
 
 def multiply(
