@@ -104,6 +104,7 @@ def with_own_layer(**options):
     return model
 
 
+@pytest.mark.filterwarnings("ignore:quantize")
 def test_what_the_format_cannot_hold_is_named(tmp_path):
     with pytest.raises(TypeError, match="model of transformers"):
         save_bitnet(qnets.QuantDense(4, 4), tmp_path)
