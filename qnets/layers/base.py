@@ -83,14 +83,17 @@ class QuantLayer(Clipped):
         self.register_load_state_dict_pre_hook(_make_room_for_a_mask)
 
     def forward(self, x: Tensor) -> Tensor:
-        sums = self._pooled_sums(x)
+        x, row_scale = self._factored_input(x)
+        sums = self._pooled_sums(x, row_scale)
         return ops.norm_quantize(sums, self.norm, self.activation, self.output_quantizer)
 
-    def _pooled_sums(self, x: Tensor) -> Tensor:
-        if self.pad_value:  # which has no share in a row's scale
-            x, row_scale = quantized_input(self.input_quantizer, x), None
-        else:
-            x, row_scale = factored_input(self.input_quantizer, x)
+    def _factored_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """input_quantizer(x), with any scale for each row set apart, unless padding would have no share in that."""
+        quantizer = self.input_quantizer
+        return (quantized_input(quantizer, x), None) if self.pad_value else factored_input(quantizer, x)
+
+    def _pooled_sums(self, x: Tensor, row_scale: Tensor | None) -> Tensor:
+        """pool(row_scale·scale·(x ⋆ weights) + bias)"""
         if row_scale is None and self.bias is None and self._only_rounds():
             return self.product(x, self.weight, self.weight_quantizer, self.pool)
         weight, scale = self.factored_weight()

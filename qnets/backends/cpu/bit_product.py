@@ -46,7 +46,7 @@ def _packed(values: Tensor, rule: Rule | None) -> tuple[Tensor, tuple[float, ...
     seen = np.zeros(4, bool)
     arguments = flat.data_ptr(), channels, rule or NO_RULE, bool(rule), bits, seen
     run_kernel(training.pack_signs, values.numel() / 2**14, 0, *arguments, keep=flat)
-    minus_one, zero, other, beyond_width = recorded(lambda: _take(seen))
+    minus_one, zero, other, beyond_width = recorded(_take, seen)
     levels = (-1.0, 1.0) if not zero else (-1.0, 0.0, 1.0) if minus_one else (0.0, 1.0)
     return None if other else (torch.from_numpy(bits.reshape(rows, -1, *bits.shape[1:])), levels, not beyond_width)
 
@@ -88,7 +88,7 @@ class _Plan:
         arguments = weight_bits.numpy(), layout.terms, layout.padded, arranged, offsets
         run_kernel(training.arrange_weights, self.weight_shape.numel() / 2**15, 0, *arguments)
 
-        step = self.step.copy()
+        step = self.step.view(np.uint8).copy().view(self.step.dtype)  # records are slow to copy as such
         step["weights"], step["offsets"] = arranged.ctypes.data, offsets.ctypes.data
         sums = bits.new_empty(images, *self.size, self.weight_shape[0], dtype=torch.float32)
         choices, keep = new_choices(sums, self.geometry), (self, arranged, offsets, bits, sums)

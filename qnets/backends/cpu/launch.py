@@ -18,7 +18,7 @@ _openmp_parallel = ctypes.cast(getattr(ctypes.CDLL(LIBRARY_PATH), "GOMP_parallel
 
 def threads_for(worth: float) -> int:
     """As many of torch's threads as the work is worth."""
-    return max(1, min(torch.get_num_threads(), int(worth)))
+    return 1 if worth < 2 else min(torch.get_num_threads(), int(worth))
 
 
 def run_kernel(kernel: Any, worth: float, scratch_bytes: int, *arguments: Any, keep: object = None) -> None:
@@ -26,7 +26,7 @@ def run_kernel(kernel: Any, worth: float, scratch_bytes: int, *arguments: Any, k
 
     `keep` owns any memory that the arguments hold only addresses of. A tape or a helper thread holds it too.
     """
-    recorded(functools.partial(_start, kernel, threads_for(worth), (scratch_bytes, *arguments), keep))
+    recorded(_start, kernel, threads_for(worth), (scratch_bytes, *arguments), keep)
 
 
 def _start(kernel: Any, threads: int, arguments: tuple[Any, ...], keep: object) -> None:

@@ -84,9 +84,9 @@ def is_recording() -> bool:
     return _current.tape is not None
 
 
-def recorded(call: Callable[[], Any]) -> Any:
+def recorded(function: Callable[..., Any], *arguments: Any) -> Any:
     """Makes a call that torch does not see. If a tape is being recorded, it gets the call and its answer."""
-    answer = call()
+    answer = function(*arguments)
     if _current.tape is not None:
-        _current.tape.calls.append((call, answer))
+        _current.tape.calls.append((functools.partial(function, *arguments), answer))
     return answer
