@@ -94,7 +94,8 @@ class Graph:
         start, number = sum(map(math.prod, self.output_parts[:place])), len(self.nodes)
         while number:
             node = self.nodes[number - 1]
-            if isinstance(node, Reshape | Remap | Pool):  # these leave a probability one
+            is_clip = isinstance(node, Activation) and node.kind == "clip"
+            if is_clip or isinstance(node, Reshape | Remap | Pool):  # these leave a probability one
                 number = node.inputs[0]
             elif self.output_parts and isinstance(node, Join) and node.kind == "concat":
                 parts = zip(node.inputs, spans(tuple(self.values[index].shape for index in node.inputs)), strict=True)
