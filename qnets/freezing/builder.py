@@ -25,6 +25,7 @@ class Builder:
         self.examples: list[Tensor] = [example]
         self.made: dict[Any, int] = {}  # values by what they were made from, so that none is made twice
         self.fits_other_sizes = True  # unless an operation would act otherwise at some far larger size
+        self.numbers: list[float] = []  # those that the model computes with, which must not vary with the input's size
 
     def maker(self, number: int) -> Node | None:
         return self.nodes[number - 1] if number else None

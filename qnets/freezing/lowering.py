@@ -18,8 +18,8 @@ from qnets.graph import Graph, Node, Reshape, Threshold
 from qnets.graph.network import spans
 
 
-def lowered(model: nn.Module, examples: Sequence[Tensor]) -> tuple[Graph, bool]:
-    """The graph, and whether nothing in the model is known to act otherwise on far larger inputs."""
+def lowered(model: nn.Module, examples: Sequence[Tensor]) -> tuple[Graph, list[float] | None]:
+    """The graph, and the numbers that the model computed with; or None if it may act otherwise at another size."""
     rows, pixels = [probes(x, seed) for seed, x in enumerate(examples)], tuple(x.dtype == torch.uint8 for x in examples)
     header: dict[str, Any] = {"pixels": all(pixels)}
     if len(rows) == 1:
@@ -40,7 +40,8 @@ def lowered(model: nn.Module, examples: Sequence[Tensor]) -> tuple[Graph, bool]:
         result = concatenated(builder, "", [Signal(y.value, y.example.flatten(1), y.stages) for y in outputs])
     nodes = _needed(builder.nodes, builder.number(result) or builder.add(Reshape(inputs=(0,), shape=result.shape)))
     missing = lowering.takes_missing and all(isinstance(node, Threshold) for node in nodes if 0 in node.inputs)
-    return Graph(builder.values[0].shape, nodes, missing=missing, **header), builder.fits_other_sizes
+    graph = Graph(builder.values[0].shape, nodes, missing=missing, **header)
+    return graph, builder.numbers if builder.fits_other_sizes else None
 
 
 def _split(builder: Builder, shapes: tuple[tuple[int, ...], ...]) -> list[Signal]:

@@ -1,5 +1,6 @@
 """How each module is lowered: qnets' own and a few of torch's directly, and any other by tracing its `forward`."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from qnets.freezing import moves  # noqa: F401 (it adds to LOWERINGS)
 from qnets.freezing.builder import Builder
 from qnets.freezing.checking import check_agreement
 from qnets.freezing.moving import moved, on_axis
-from qnets.freezing.mutation import Trial, current, map_signals, paired
+from qnets.freezing.mutation import Trial, current, items_in, map_signals, paired
 from qnets.freezing.operations import shifted
 from qnets.freezing.products import product
 from qnets.freezing.signals import Signal
@@ -36,6 +37,7 @@ class Lowering:
         """Lowers one call of a module, whose tensors that depend on the input are `Signal`s."""
         trial = Trial(self.builder, name, module, arguments, options)
         if trial.is_constant:
+            self.builder.numbers += items_in((arguments, options), int | float)
             return trial.result
         result = self._lower(module, name, trial.arguments, trial.options)
         result = map_signals(lambda y: current(self.builder, y), result)
@@ -57,6 +59,8 @@ class Lowering:
             return self._layer(module, name, x)
         if _runs_as(module, QuantConvTranspose):
             return self._layer(module.sized(x.shape[1:], *arguments[1:], **options), name, x)
+        if _runs_as(module, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d):
+            module, arguments, options = _sized(module, x, *arguments[1:], **options), (x,), {}
         if isinstance(module, Quantizer):
             if any(isinstance(part, AbsMax) for part in module.modules()):
                 raise FreezeError(name, "AbsMax finds a scale for each row as it runs; use qnets.pack(model)")
@@ -129,6 +133,17 @@ class Lowering:
 def _runs_as(module: nn.Module, *kinds: type[nn.Module]) -> bool:
     """Whether it is one of these, with that class's own `forward`. A subclass with another is traced."""
     return any(has_stock(module, kind, "forward") for kind in kinds)
+
+
+def _sized(layer: nn.Module, x: Signal, output_size: Any = None) -> nn.Module:
+    """A transposed convolution with the `output_padding` that gives `output_size`, which torch.fx cannot trace."""
+    if output_size is None:
+        return layer
+    twin, dims = copy.copy(layer), len(x.shape) - 1
+    vars(twin).update(output_padding=(0,) * dims)
+    least = twin.forward(x.example[:1]).shape[2:]
+    vars(twin).update(output_padding=tuple(np.subtract(output_size[-dims:], least).tolist()))
+    return twin
 
 
 def _batchnorm(norm: BatchNorm, name: str) -> Stage:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +33,7 @@ def _index(call: Call, x: Signal, key: Any) -> Signal:
     for axis, part in enumerate(parts):
         if part is ...:
             skipped = x.example.ndim - len(parts)
-        elif isinstance(part, slice) and axis + skipped > 1:  # an end that is out of range may not be so in a larger x
+        elif isinstance(part, slice) and axis + skipped > 0:  # an end that is out of range may not be so in a larger x
             reach = max(abs(part.start or 0), abs(part.stop or 0))
             call.builder.fits_other_sizes &= reach <= x.example.shape[axis + skipped]
     return _move(call, x, key)
@@ -64,6 +65,9 @@ def _interpolate(
     call: Call, x: Signal, size: Any = None, scale_factor: Any = None, mode: str = "nearest", *_: Any, **options: Any
 ) -> Signal:
     if mode.startswith("nearest"):
+        # Only whole factors repeat alike at every size: one of 1.01 changes nothing in a small input.
+        factors = np.divide(call.result.shape[2:], x.shape[1:]) if scale_factor is None else np.array(scale_factor)
+        call.builder.fits_other_sizes &= not (np.maximum(factors, 1 / factors) % 1).any()
         return _move(call, x)
     call.require(mode in TAPS and not options.get("antialias"), "it may neither average over areas nor antialias")
     y = x

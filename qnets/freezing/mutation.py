@@ -6,6 +6,7 @@ and where in it, so no list of such operations is needed.
 
 from collections.abc import Callable
 from dataclasses import replace
+from types import UnionType
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from qnets.freezing.stages import FreezeError
 from qnets.torch_internals import version_of
 
 
-def items_in(arguments: Any, kind: type) -> list[Any]:
+def items_in(arguments: Any, kind: type | UnionType) -> list[Any]:
     """Those of one type among nested arguments."""
     found: list[Any] = []
     fx.node.map_aggregate(arguments, found.append)

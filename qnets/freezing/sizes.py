@@ -15,7 +15,7 @@ from qnets.window import Shape
 
 SMALL = 2**11, 2**14  # positions to try: a deep network shrinks the first to nothing
 USUAL_STRIDE = 32  # a multiple of most networks' total stride
-LEAST_GROWTH = 16  # to the second size: a small one would hide a length such as n − n // 8
+LEAST_GROWTH = 16  # to the second size: a small one would hide a pool or a split that grows in jumps
 UNFIT = ValueError, RuntimeError, AssertionError  # what a model or a graph raises at a size that it does not take
 
 
@@ -32,15 +32,16 @@ def graph_at_any_size(model: nn.Module, example: Tensor) -> Graph:
 
 
 def _with_step(model: nn.Module, example: Tensor) -> Graph:
-    graph, fits_other_sizes = lowered(model, [example])
-    if fits_other_sizes and (step := resizing.size_step(graph)):
+    graph, numbers = lowered(model, [example])
+    if numbers is not None and (step := resizing.size_step(graph)):
         # Each axis grows by another number of steps, so that none can be taken for another.
         size = tuple(
             (graph.input_shape[1:] + (-(-LEAST_GROWTH // np.array(step)) + np.arange(len(step))) * step).tolist()
         )
         with contextlib.suppress(*UNFIT):
-            guess, (truth, _) = resizing.resized(graph, size), lowered(model, [_cut(example, size)])
-            if len(guess.nodes) == len(truth.nodes) and all(map(_is_same, guess.nodes, truth.nodes)):
+            guess, (truth, again) = resizing.resized(graph, size), lowered(model, [_cut(example, size)])
+            is_guessed = len(guess.nodes) == len(truth.nodes) and all(map(_is_same, guess.nodes, truth.nodes))
+            if is_guessed and numbers == again:  # n // 40 may be the same at both sizes, but the n in it is not
                 return replace(graph, size_step=step)
     return graph
 

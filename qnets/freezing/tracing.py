@@ -1,7 +1,9 @@
 """Following a custom `forward` with torch.fx."""
 
 import inspect
+import math
 import operator
+import re
 from collections.abc import Callable, Iterator
 from functools import partialmethod
 from typing import Any
@@ -11,12 +13,15 @@ from torch import Tensor, fx, nn
 
 from qnets.freezing.builder import Builder
 from qnets.freezing.checking import ROWS
-from qnets.freezing.mutation import Trial, current, map_signals, paired
+from qnets.freezing.mutation import Trial, current, items_in, map_signals, paired
 from qnets.freezing.operations import JOINS, LOWERINGS, Call
 from qnets.freezing.signals import Signal
 from qnets.freezing.stages import FreezeError
 
 IN_PLACE = {"_assign": "copy", "iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
+# What may take a spatial length. If it is only added up or multiplied on its way, two sizes show how it acts at all.
+SUMS_OF_LENGTHS = ("add", "sub", "mul", "neg", "iadd", "isub", "imul")
+TAKES_LENGTHS = re.compile(r"getitem|view|reshape|unflatten|expand|narrow|pad|interpolate|.*_pool\dd")
 FOR_PACK = "attention, layer norms, recurrent layers and loops are for qnets.pack(model), which takes any forward"
 
 
@@ -124,16 +129,21 @@ class Interpreter(fx.Interpreter):
         return self.lower_module(self.fetch_attr(target), child_name(self.layer, target), *args, **kwargs)
 
     def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target == "numel" and isinstance(args[0], tuple):  # of a shape, which torch.fx has made a plain tuple
+            return self._call(target, math.prod, args, kwargs)
         return self._call(target, lambda x, *rest, **options: getattr(x, target)(*rest, **options), args, kwargs)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         return self._call(target.__name__, target, args, kwargs)
 
     def _call(self, function: str, target: Any, args: Any, kwargs: Any) -> Any:
-        if function == "getitem" and isinstance(args[0], tuple | list | dict):
+        is_part = function in ("getitem", "getattr") and isinstance(args[0], tuple | list | dict)
+        if is_part or (isinstance(target, type) and issubclass(target, tuple)):  # the latter makes a named tuple
             return target(*args)
         trial = Trial(self.builder, self.layer, target, args, kwargs)
         result, args = trial.result, trial.arguments
+        if not (function in SUMS_OF_LENGTHS if trial.is_constant else TAKES_LENGTHS.fullmatch(function)):
+            self.builder.numbers += items_in((args, kwargs), int | float)
         if trial.is_constant or function in ("size", "dim") or (function == "getattr" and not torch.is_tensor(result)):
             return result
         function = IN_PLACE.get(function, function.strip("_"))

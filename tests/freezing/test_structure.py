@@ -1,5 +1,7 @@
 """Moves, joins, several inputs and outputs, and other sizes. The model is the oracle for every engine and export."""
 
+from collections import namedtuple
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -151,7 +153,7 @@ class UNet(nn.Module):
 
     def forward(self, x):
         skip = self.stem(x)
-        y = self.up(self.down(skip), output_size=(x.size(2) // 2, x.size(3) // 2))
+        y = self.up(self.down(skip), output_size=functional.max_pool2d(skip, 2).size())
         y = shuffled(torch.cat([skip, functional.interpolate(y, size=skip.shape[2:])], 1), 2)
         y = self.head(y)
         return functional.pixel_shuffle(y * y.mean((2, 3), keepdim=True).sigmoid(), 2)[..., 1:-1]
@@ -171,6 +173,40 @@ def test_a_u_net_takes_other_sizes_without_the_model(tmp_path):
         packed.resized((25, 28))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: functional.pad(x, (2, 2))[..., : x.size(3)],
+        lambda x: functional.avg_pool2d(x, x.shape[2:]).view(x.size(0), -1),
+        lambda x: functional.interpolate(x, (2 * x.size(2), 3 * x.size(3))),
+        lambda x: functional.pad(y := x[..., 3:], ((x.size(3) - y.size(3)) // 2, 2)) + x,
+    ],
+)
+def test_a_length_may_say_how_far_to_crop_pool_upsample_or_pad(function):
+    packed, x = freeze(Lambda(function), torch.randn(2, 2, 12, 14)), torch.randn(2, 2, 51, 90)
+    assert_close(packed.resized((51, 90))(x), function(x))
+
+
+def test_torchs_transposed_convolution_takes_an_output_size(tmp_path):
+    class Restoring(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x), output_size=x.size())
+
+    up = nn.ConvTranspose2d(2, 3, 3, stride=2, padding=1, output_padding=(0, 1))
+    assert_everywhere(Restoring(nn.MaxPool2d(1, 2), up), torch.randn(2, 2, 6, 9), tmp_path)
+
+
+def test_named_tuples_pass_between_modules_and_out():
+    pair, x = namedtuple("pair", "low high"), torch.randn(3, 4)
+    model = nn.Sequential(Lambda(lambda x: pair(x[:, :2], x[:, 2:])), Lambda(lambda y: pair(y.high, -y.low)))
+    assert_close(freeze(model, x)(x), tuple(model(x)))
+
+
+def test_a_clipped_probability_is_still_one():
+    for function, boundary in (lambda x: x.sigmoid().clamp(0.01, 0.99), 0.5), (lambda x: x.clamp(-1, 1), 0):
+        assert freeze(Lambda(function), torch.randn(4, 1)).graph.decision_boundary == boundary
+
+
 def test_a_large_image_is_lowered_as_a_small_one_and_run_once():
     model, x, shapes = qnets.models.resnet(widths=(8, 8), depth=1).eval(), pixels_of(205, 170), []
     model.register_forward_pre_hook(lambda module, inputs: shapes.append(inputs[0].shape[2:]))
@@ -186,11 +222,17 @@ def test_a_large_image_is_lowered_as_a_small_one_and_run_once():
         lambda x: x[..., :120].mean((2, 3)),
         lambda x: x[..., : x.size(3) // 2].mean((2, 3)),
         lambda x: x / x.size(2),
+        lambda x: x / x.shape[2:].numel(),
         lambda x: x.chunk(2, -1)[0],
         lambda x: x.split(120, -1)[0],
         lambda x: x[..., x.size(3) // 9 :],
         lambda x: functional.interpolate(x, (180, 180)),
         lambda x: x.transpose(2, 3),
+        lambda x: x[..., x.size(3) // 400 :],
+        lambda x: x * (1 + x.shape[2] // 400),
+        lambda x: functional.pad(x, (0, (x.size(2) > 400) + 1)),
+        lambda x: x.clamp(max=x.size(3)),
+        lambda x: functional.interpolate(x, scale_factor=1.001),
     ],
 )
 def test_what_depends_on_the_size_is_frozen_at_that_size_alone(function):
