@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,8 @@ from qnets.layers import plain_torch
 from qnets.layers.inspection import as_taken, check_finite, check_module, evaluating
 from qnets.layers.targets import known_features, known_task
 from qnets.tensors import as_tensor
+
+LARGE_ROW = 2**20  # elements, from which the layers' own kernels repay loading them
 
 
 def freeze(
@@ -56,7 +59,8 @@ def freeze(
         features = feature_names(known_features(given) or known_features(model) if features is None else features)
         examples = _examples(model, example)
         check_finite(model)
-        with evaluating(model), plain_torch():
+        is_large = max(x[0].numel() for x in examples) >= LARGE_ROW
+        with evaluating(model), nullcontext() if is_large else plain_torch():
             graph = graph_at_any_size(model, examples[0]) if len(examples) == 1 else lowered(model, examples)[0]
             graph = replace(graph, classes=class_names(classes), features=features)
             graph = replace(graph, task=task if isinstance(task, str) else "")  # not one for each of several outputs

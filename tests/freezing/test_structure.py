@@ -202,6 +202,12 @@ def test_named_tuples_pass_between_modules_and_out():
     assert_close(freeze(model, x)(x), tuple(model(x)))
 
 
+def test_a_million_features_freeze_with_the_layers_own_kernels():
+    model = nn.Sequential(QuantDense(2**20, 2, **FLOAT)).eval()
+    x = torch.randint(2, (2, 2**20)) * 2.0 - 1
+    assert_close(freeze(model, x)(x), model(x))
+
+
 def test_a_clipped_probability_is_still_one():
     for function, boundary in (lambda x: x.sigmoid().clamp(0.01, 0.99), 0.5), (lambda x: x.clamp(-1, 1), 0):
         assert freeze(Lambda(function), torch.randn(4, 1)).graph.decision_boundary == boundary
