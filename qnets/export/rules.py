@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from qnets.checks import Feature
 from qnets.engine import PackedModel
 from qnets.engine.inputs import checked_input
 from qnets.export.common import composed, graph_of, is_scaling, refusal, spacing
@@ -122,17 +123,19 @@ def _word(name: str) -> str:
     return name if name.replace("_", "").replace(" ", "").isalnum() else repr(name)
 
 
-def to_rules(packed: PackedModel, path: StrPath | None = None, *, features: Sequence[str] | None = None) -> Rules:
+def to_rules(packed: PackedModel, path: StrPath | None = None, *, features: Sequence[Feature] | None = None) -> Rules:
     """The rules of a dense network whose inputs and hidden units are quantized, and whose weights are −1, 0 or 1.
 
     Args:
         packed: The network.
         path: A text file to write them to.
-        features: The inputs' names; x0, x1, … by default.
+        features: The inputs' names; by default the model's own, or else x0, x1, …
     """
     graph = graph_of(packed)
     size = graph.values[0].size
-    names = [f"x{index}" for index in range(size)] if features is None else list(map(str, features))
+    if features is None:
+        features = graph.features or [f"x{index}" for index in range(size)]
+    names = ["=".join(name) if isinstance(name, tuple) else str(name) for name in features]
     if len(names) != size:
         raise ValueError(f"expected {size} feature names, got {len(names)}")
     rules = Rules(graph, names, [], [], [])

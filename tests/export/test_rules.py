@@ -48,3 +48,10 @@ def test_missing_values_in_rules():
 def test_other_networks_are_refused_by_layer(tiny):
     with pytest.raises(ExportError, match="layer '0'"):
         to_rules(qnets.freeze(tiny, torch.randn(2, 8)))
+
+
+def test_rules_use_the_features_that_the_model_knows():
+    model = nn.Sequential(qnets.Binarize(0.5), QuantDense(2, 2, output_quantizer=None))
+    packed = qnets.freeze(model, torch.rand(2, 2), features=["area", ("city", "Oslo")])
+    assert to_rules(packed).features == ["area", "city=Oslo"]
+    assert to_rules(packed, features=["a", "b"]).features == ["a", "b"]
