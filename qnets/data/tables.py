@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qnets.checks import FEW, Feature, feature_names
 from qnets.data.batches import Batches
-from qnets.readers import Table, columns_of, encoded, find_features, frame_table, read_table
+from qnets.readers import Table, columns_of, encoded, find_features, frame_table, name_key, read_table
 from qnets.readers.features import text_columns
 from qnets.tensors import is_frame
 
@@ -90,6 +90,8 @@ def _targets(source: Table, column: int, task: str | None) -> tuple[Any, list[st
     if task is None and column in text_columns(source):
         if is_too_many:
             raise ValueError(f"{name} holds {len(classes)} different texts; write plain numbers, or set task 'classes'")
+        if len(set(map(name_key, classes))) < len(classes):
+            raise ValueError(f"{name} holds {classes}, of which some look alike; merge those, or set task 'classes'")
         task = "classes"
     if task == "classes" or (task is None and len(classes) == 2):
         return labels, classes

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qnets.checks import FEW, Feature
-from qnets.readers.cells import is_text, is_value
+from qnets.readers.cells import is_text, is_value, name_key
 from qnets.readers.tables import JOINT, Table
 
 ROWS_THAT_TELL = 2048  # whether a column is text
@@ -56,7 +56,19 @@ def encoded(table: Table, features: Sequence[Feature], takes_missing: bool = Tru
     if numeric := {place: columns[name] for place, name in enumerate(features) if isinstance(name, str)}:
         values[:, list(numeric)] = table.numbers(list(numeric.values()), takes_missing)
     pairs = {place: pair for place, pair in enumerate(features) if not isinstance(pair, str)}
-    texts = {name: np.array(table.categories(columns[name]), object) for name in columns_of(list(pairs.values()))}
-    for place, (name, category) in pairs.items():
-        values[:, place] = texts[name] == category
+    for name in columns_of(list(pairs.values())):
+        places = {category: place for place, (column, category) in pairs.items() if column == name}
+        cells = _respelled(table.categories(columns[name]), list(places))
+        for category, place in places.items():
+            values[:, place] = cells == category
     return values
+
+
+def _respelled(cells: list[str], categories: list[str]) -> np.ndarray:
+    """A cell that is written like just one of the categories is that one: a spreadsheet saves True as TRUE."""
+    spellings = {cell: cell for cell in cells}
+    keys = list(map(name_key, categories))
+    for cell in spellings:
+        if cell and keys.count(key := name_key(cell)) == 1:
+            spellings[cell] = categories[keys.index(key)]
+    return np.array([spellings[cell] for cell in cells], object)

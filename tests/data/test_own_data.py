@@ -173,3 +173,16 @@ def test_a_split_gives_each_class_its_share(seed):
     assert sorted([*train.x.tolist(), *held.x.tolist()]) == list(range(len(y)))
     assert held.rows == round(share * len(y))
     assert np.abs(np.bincount(held.y, minlength=len(sizes)) - sizes * held.rows / len(y)).max() < 1
+
+
+def test_a_category_is_found_as_a_spreadsheet_or_a_typist_writes_it(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("lift,code\nTRUE,ab\nfalse,AB\nmaybe,Ab\n")
+    features = [("lift", "False"), ("lift", "True"), ("code", "AB"), ("code", "ab")]
+    assert qnets.data.table_rows(path, features).tolist() == [[0, 1, 0, 1], [1, 0, 1, 0], [0, 0, 0, 0]]
+
+
+def test_classes_that_look_alike_are_kept_apart_only_on_request(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("size,sold\n" + "1,Yes\n2,yes\n3,No\n" * 3)
+    with pytest.raises(ValueError, match="look alike"):
+        qnets.data.table(path, "sold")
+    assert qnets.data.table(path, "sold", task="classes")[0].classes == ["No", "Yes", "yes"]
