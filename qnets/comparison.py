@@ -18,7 +18,7 @@ from qnets.files import StrPath
 from qnets.freezing import freeze
 from qnets.layers.base import quantized_layers
 from qnets.layers.inspection import as_taken, device_of, evaluating
-from qnets.layers.targets import known_task
+from qnets.layers.targets import known_task, noted
 from qnets.models import summary
 from qnets.tensors import Tensors, called, count_rows
 from qnets.timing import take_turns
@@ -174,7 +174,8 @@ def _measure(models: Mapping[str, nn.Module], histories: Mapping[str, History], 
             except (ValueError, TypeError) as error:  # for its layers, or its kind of input
                 result.note = str(error)
         if result.packed and history.test_losses:
-            figures |= evaluate(result.packed, batches(data, device), metrics=metrics, task=known_task(model))
+            as_trained = {"task": known_task(model), "ignore_index": noted(model, "ignore_index")}
+            figures |= evaluate(result.packed, batches(data, device), metrics=metrics, **as_trained)
         comparison.results[name] = result
         calls[name] = functools.partial(called, result.packed or copied, x)
     wait = functools.partial(torch.get_device_module(device).synchronize, device)

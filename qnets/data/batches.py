@@ -28,6 +28,7 @@ class Batches:
     Attributes:
         features: The names of the columns of a data frame or a `table`, as `freeze` takes them.
         has_found_classes: Whether `classes` are only those that occur in the labels, and so may lack some.
+        is_split_by_class: Whether the rows come from such a `split`.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Batches:
         self.x = mapped(_as_held, as_tensors(x))
         self.y, self.classes = as_labels(y, None if classes is None else list(class_names(classes)))
         self.has_found_classes = classes is None and self.classes is not None
+        self.is_split_by_class = False
         check_rows(self.x, self.y)
         self.batch_size, self.shuffle = whole_number("batch_size", batch_size), shuffle
         self.augment: Augment | None = None
@@ -91,13 +93,18 @@ class Batches:
             raise ValueError(f"labels {tuple(self.y.shape)} cannot move with images {tuple(self.x.shape)}, as masks do")
         return self._with(augment=Augment(flip, shift))
 
-    def split(self, share: float = 0.2, *, seed: int = 0) -> tuple[Self, Self]:
-        """(train, validation): a seeded random `share` of each class is held out, unshuffled and unaugmented."""
+    def split(self, share: float = 0.2, *, seed: int = 0, by_class: bool = True) -> tuple[Self, Self]:
+        """(train, validation): a seeded random `share` of the rows is held out, unshuffled and unaugmented.
+
+        With `by_class`, each class gives that share.
+        """
         held = round(share * self.rows)
         if not 0 < held < self.rows:
             raise ValueError(f"a share of {share} of {self.rows} rows leaves one side empty")
-        kept, held_out = split_by_class(leaves(self.y)[0], fixed_order(self.rows, seed), held)
-        return self._rows(kept), self._rows(held_out).sample()
+        order = fixed_order(self.rows, seed)
+        kept, held_out = split_by_class(leaves(self.y)[0], order, held) if by_class else (order[held:], order[:held])
+        marked = self._with(is_split_by_class=by_class or self.is_split_by_class)
+        return marked._rows(kept), marked._rows(held_out).sample()
 
     def sample(self, rows: int | None = None) -> Self:
         """At most `rows` rows in a fixed random order, or else all as they stand. It is unaugmented."""

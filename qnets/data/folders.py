@@ -13,7 +13,12 @@ HELD_OUT = ("test", "val", "valid", "validation")
 
 
 def image_folder(
-    root: StrPath, *, batch_size: int = 256, size: int | tuple[int, int] | None = None, seed: int = 0
+    root: StrPath,
+    *,
+    batch_size: int = 256,
+    size: int | tuple[int, int] | None = None,
+    seed: int = 0,
+    by_class: bool = True,
 ) -> tuple[Batches, Batches]:
     """(train, test) from root/train/CLASS/ and root/test/CLASS/ (or val/), or from root/CLASS/ with 20% held out.
 
@@ -25,6 +30,7 @@ def image_folder(
         batch_size: Rows in a batch.
         size: Resizes each image to this side, or (height, width). Without it all must have one size.
         seed: Chooses the held-out rows, when there is no test folder.
+        by_class: Whether those are 20% of each class.
     """
     root = Path(root).expanduser()
     train_root, *held_out = _splits(root)
@@ -40,7 +46,7 @@ def image_folder(
     images = read_images(train_paths + test_paths, None if size is None else _height_and_width(size))
     train = Batches(images[: len(train_paths)], np.array(train_labels), batch_size, shuffle=True, classes=classes)
     if not rest:
-        return train.split(0.2, seed=seed)
+        return train.split(0.2, seed=seed, by_class=by_class)
     return train, Batches(images[len(train_paths) :], np.array(test_labels), batch_size, classes=classes)
 
 

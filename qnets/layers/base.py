@@ -13,6 +13,7 @@ from qnets import ops
 from qnets.layers.channelwise import NOTHING, Function
 from qnets.layers.in_place import InPlaceWeight, in_place_weights
 from qnets.layers.sparsity import L0Gate
+from qnets.layers.targets import carry_notes
 from qnets.levels import is_whole, unit_of
 from qnets.ops.choice import has_stock
 from qnets.ops.exact_sums import whole_if_near
@@ -81,6 +82,7 @@ class QuantLayer(Clipped):
         for part in self.children():
             part.to(device=device, dtype=dtype)
         self.register_load_state_dict_pre_hook(_make_room_for_a_mask)
+        carry_notes(self)
 
     def forward(self, x: Tensor) -> Tensor:
         x, row_scale = self._factored_input(x)

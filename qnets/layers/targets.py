@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from qnets.tensors import as_tensor
 
 _NOTE = "_qnets_training"  # an attribute, so that it follows copies and leaves the state dict alone
+_CARRIED = "_qnets_carried"  # the same on a layer, since a model that is built anew has only its layers' hooks
 
 
 class Denormalize(nn.Module):
@@ -43,23 +44,54 @@ def mean_and_spread(targets: Tensor) -> tuple[Tensor, Tensor]:
     return mean.float(), std.where(std > 0, 1).float()
 
 
-def note_training(model: nn.Module, task: Any, features: Any) -> None:
-    setattr(model, _NOTE, {"task": task, "features": features})
+def note_training(model: nn.Module, **facts: Any) -> None:
+    setattr(model, _NOTE, facts)
+    if (carrier := _carrier(model)) is not None:
+        setattr(carrier, _CARRIED, facts | {"shapes": _shapes(model)})
+
+
+def carry_notes(layer: nn.Module) -> None:
+    """Lets a layer take its model's note along in a state dict's metadata, which adds no key."""
+    setattr(layer, _CARRIED, {})
+    layer.register_state_dict_post_hook(_save_note)
+    layer.register_load_state_dict_pre_hook(_load_note)
+
+
+def _save_note(layer: nn.Module, _state: Any, _prefix: str, metadata: dict[str, Any]) -> None:
+    if note := getattr(layer, _CARRIED):
+        metadata[_CARRIED] = note
+
+
+def _load_note(layer: nn.Module, _state: Any, _prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    if _CARRIED in metadata:
+        setattr(layer, _CARRIED, metadata[_CARRIED])
+
+
+def _carrier(model: nn.Module) -> nn.Module | None:
+    return next((part for part in model.modules() if _CARRIED in vars(part)), None)
+
+
+def _shapes(model: nn.Module) -> list[list[int]]:
+    """They tell the model that a note is about from another that was given some of its layers."""
+    return sorted(list(weight.shape) for weight in model.parameters())
 
 
 def known_task(model: Any) -> Any:
     """The task that a model was trained or frozen for, or that a `Denormalize` shows; else None."""
-    return _noted(model, "task") or ("regression" if denormalizes(model) else None)
+    return noted(model, "task") or ("regression" if denormalizes(model) else None)
 
 
 def known_features(model: Any) -> Any:
     """The names of the columns that a model was trained or frozen on; else None."""
-    return _noted(model, "features")
+    return noted(model, "features")
 
 
-def _noted(model: Any, name: str) -> Any:
+def noted(model: Any, name: str) -> Any:
+    """What `train_model` noted on a torch model, or a packed model's graph keeps; else None."""
     if isinstance(model, nn.Module):
-        return getattr(model, _NOTE, {}).get(name)
+        carried = getattr(_carrier(model), _CARRIED, {})
+        is_its_own = carried and carried["shapes"] == _shapes(model)
+        return (carried if is_its_own else getattr(model, _NOTE, {})).get(name)
     return getattr(getattr(model, "graph", None), name, None) or None
 
 

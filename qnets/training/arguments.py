@@ -31,12 +31,8 @@ def check_arguments(
             raise TypeError(
                 f"{name} must be an iterable of (x, y) batches, such as a DataLoader, got {type(data).__name__}"
             )
-    names = [getattr(data, "classes", None) for data in (train, test)]
-    if all(isinstance(data, Batches) and data.classes for data in (train, test)) and names[0] != names[1]:
-        raise ValueError(
-            f"train's classes are {names[0]} and test's {names[1]}, so their labels differ in meaning; "
-            "for text labels, give both the same classes="
-        )
+    if isinstance(train, Batches):
+        check_classes(train.classes, test)
     check_features(getattr(train, "features", None), test)
     whole_number("epochs", epochs, least=0)
     if schedule_by not in (None, "epoch", "batch"):
@@ -49,6 +45,14 @@ def check_arguments(
             raise TypeError(
                 f"layer {name!r} has {layer.weight.dtype} weights, in which small steps vanish; use model.float()"
             )
+
+
+def check_classes(known: Any, data: Any) -> None:
+    if isinstance(data, Batches) and data.classes and known and [*known] != data.classes:
+        raise ValueError(
+            f"train's classes are {list(known)} and test's {data.classes}, so their labels differ in meaning; "
+            "for text labels, give both the same classes="
+        )
 
 
 def check_features(known: Any, data: Any) -> None:

@@ -70,6 +70,7 @@ class Checkpoint:
     def __init__(self, path: StrPath, run: RunState, given: dict[str, Any], data: dict[str, Any], asked: Any) -> None:
         self.path, self.run, self.given, self.asked = path, run, given, [int(asked[0]), identity.code_of(asked[1])]
         self.data = {name: identity.describe_data(part) for name, part in data.items()}
+        self.is_split_by_class = any(getattr(part, "is_split_by_class", False) for part in data.values())
         self.example = identity.first_batches(next(iter(data.values())), 1)[0][0]
         self.start, self.first_fields = self._description(), identity.fields(run.model)
 
@@ -128,6 +129,11 @@ class Checkpoint:
         return {name: identity.described(value) for name, value in found.items()} | self.data
 
     def _compare(self, state: dict[str, Any]) -> None:
+        if state["qnets_checkpoint"] == 1 and self.is_split_by_class:  # that format does not describe its data
+            raise ValueError(
+                f"{self.path} is from qnets 0.1, which held out other rows, so this run would test on rows that it "
+                "trained on; pass by_class=False to `split` or `image_folder` for the same rows"
+            )
         for name in (name for name in self.start if name in state["start"]):
             ours, then, now = self.start[name], state["start"][name], state["now"].get(name)
             # After Ctrl-C, the same optimizer and scheduler are some steps ahead of the file.

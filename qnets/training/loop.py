@@ -25,7 +25,7 @@ from qnets.training.devices import choose_device, gains_from_bfloat16, on_side_s
 from qnets.training.distillation import Teacher
 from qnets.training.feeding import Data, Sample, seeded_pass
 from qnets.training.history import History, shown
-from qnets.training.losses import Loss, is_own
+from qnets.training.losses import Loss, ignored_by, is_own
 from qnets.training.measuring import Measuring
 from qnets.training.meter import Meter
 from qnets.training.ranks import Ranks, whole
@@ -138,7 +138,8 @@ def train_model(
         (file := Checkpoint(checkpoint, run, given, data, asked=[epochs, callback])).open(epochs, ranks)
 
     history = run.history
-    note_training(model, names, train.features if isinstance(train, Batches) else None)
+    features, classes = (train.features, train.classes) if isinstance(train, Batches) else (None, None)
+    note_training(model, task=names, features=features, classes=classes, ignore_index=ignored_by(loss))
     # None shows the bar on a terminal only, which a notebook is not.
     quiet = (False if "ipykernel" in sys.modules else None) if progress and ranks.rank == 0 else True
     bar = tqdm(total=epochs * steps, initial=history.epochs * steps, unit="batch", disable=quiet)

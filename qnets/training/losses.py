@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from qnets.optim import smoothed_cross_entropy
-from qnets.training.tasks import are_alike
+from qnets.training.tasks import IGNORED, are_alike
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -29,6 +29,11 @@ _STOCK = {
 def task_of(loss: Any) -> str | None:
     """The task that one of torch's losses is for."""
     return next((task for task, known in _STOCK.items() if loss in known or type(loss) in known), None)
+
+
+def ignored_by(loss: Any) -> int:
+    """The label that does not count."""
+    return int(loss.ignore_index) if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) else IGNORED
 
 
 def is_own(loss: Any) -> bool:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from qnets.checks import whole_number
 from qnets.data import Batches, table_rows
 from qnets.layers.inspection import check_finite, evaluating
-from qnets.layers.targets import known_features, known_task
+from qnets.layers.targets import known_features, known_task, noted
 from qnets.tensors import Tensors, as_input, as_tensors, called, count_rows, is_frame, leaves, mapped
-from qnets.training.arguments import check_features, check_metrics
+from qnets.training.arguments import check_classes, check_features, check_metrics
 from qnets.training.devices import best_form, device_for, sent
 from qnets.training.feeding import Batch, Data, arranged, batches
 from qnets.training.meter import Meter, Reading, hides_bad_input
@@ -22,24 +22,37 @@ from qnets.training.outputs import output_at
 from qnets.training.ranks import ALONE, Ranks
 from qnets.training.recognizing import by_key, find_tasks, stated_tasks
 from qnets.training.replay import Replay
+from qnets.training.tasks import IGNORED
 
 ROWS_AHEAD = 256  # whose targets tell the task
 
 
-def evaluate(model: Any, data: Data, *, metrics: Mapping[str, Any] | None = None, task: Any = None) -> dict[str, float]:
+def evaluate(
+    model: Any,
+    data: Data,
+    *,
+    metrics: Mapping[str, Any] | None = None,
+    task: Any = None,
+    ignore_index: int | None = None,
+) -> dict[str, float]:
     """The task's figures by name, such as "accuracy", or "r2" and "rmse", and any `metrics` of your own.
 
     A torch model runs where it is, in evaluation mode and without autocast, and is left as it was. A packed model
     runs where the data is. `metrics` and `task` are as in `train_model`, whose task the model remembers.
+    The label `ignore_index` does not count; by default it is that of the loss that trained a torch model.
     """
     _check_model(model)
     check_metrics(metrics)
     check_features(known_features(model), data)
+    if isinstance(data, Batches) and data.has_found_classes:
+        check_classes(noted(model, "classes"), data)
+    ignore_index = noted(model, "ignore_index") if ignore_index is None else ignore_index
+    ignoring = None if ignore_index in (None, IGNORED) else nn.CrossEntropyLoss(ignore_index=ignore_index)
     sample = data
     if not isinstance(data, Batches):  # it may be for one pass only
         sample = _first_batches(rest := batches(data, None))
         data = itertools.chain(sample, rest)
-    meter = Meter(model, find_tasks(model, sample, stated=task or known_task(model)), metrics=metrics)
+    meter = Meter(model, find_tasks(model, sample, ignoring, task or known_task(model)), metrics=metrics)
     reading = Evaluator(model, meter)(data, "the data")
     return reading.figures | reading.metrics
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qnets.checks import FEW, check_task
 from qnets.data import Batches
@@ -14,7 +14,7 @@ from qnets.layers.inspection import evaluating
 from qnets.layers.targets import denormalizes, mean_and_spread
 from qnets.tensors import Tensors, called, count_rows, mapped
 from qnets.training.feeding import Data, Sample, arranged
-from qnets.training.losses import is_own, task_of
+from qnets.training.losses import ignored_by, is_own, task_of
 from qnets.training.outputs import Key, ends_in_a_sigmoid, output_at, tensors_among
 from qnets.training.tasks import (
     BY_NAME,
@@ -118,6 +118,9 @@ def _targets_in(data: Data, key: Key) -> Tensor:
 def _recognized(output: Tensor, y: Tensor, values: Callable[[], Tensor], loss: Any) -> str:
     is_lone = output.shape[1:].numel() == 1
     if are_alike(output.shape, y.shape):
+        is_mask = output.ndim > 2 and output.shape[1] == 1 and task_of(loss) is None
+        if is_mask and values().unique().tolist() == [IGNORED, 0, 1]:
+            return "classes"  # of which some pixels do not count
         return _by_values(values(), task_of(loss), "classes" if is_lone else "labels")
     kinds = [Classes, Tokens] if output.ndim > 2 else [Classes]
     fitting = [kind.name for kind in kinds if are_alike(kind.positions(output), y.shape)]
@@ -139,7 +142,7 @@ def _by_values(values: Tensor, of_loss: str | None, yes_or_no: str) -> str:
     are_shares = bool(values.min() >= 0 and values.max() <= 1)
     for kind in (Classes, Tokens) if values.ndim > 1 and are_shares else ():
         sums_to_one = values.shape[kind.axis] > 1 and ((values.sum(kind.axis) - 1).abs() < SUM_TOLERANCE).all()
-        if sums_to_one and (is_binary or of_loss in (None, "classes")):  # one-hot rows are classes under any loss
+        if sums_to_one and (is_binary or of_loss != "regression"):  # one-hot rows are classes under any loss
             return kind.name
     if of_loss or is_binary:
         return of_loss or yes_or_no
@@ -157,7 +160,7 @@ def _completed(task: Task, output: Tensor, values: Callable[[], Tensor], loss: A
     if isinstance(task, Regression):
         mean, spread = mean_and_spread(values())
         return dataclasses.replace(task, mean=mean.to(output.device), spread=spread.to(output.device))
-    ignored = loss.ignore_index if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) else IGNORED
+    ignored = ignored_by(loss)
     if isinstance(task, Classes) and (output.ndim > 2 or ignored != IGNORED):  # a whole row is not padding
         return dataclasses.replace(task, ignored=ignored)
     return task

@@ -124,7 +124,8 @@ class Classes(Task):
         return targets.view(self.positions(output)).clone() if are_indices else super().as_given(output, y, targets)
 
     def loss(self, scores: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-        return functional.cross_entropy(scores, targets, label_smoothing=smoothing)
+        ignored = IGNORED if self.ignored is None or targets.ndim > 1 else self.ignored
+        return functional.cross_entropy(scores, targets, ignore_index=ignored, label_smoothing=smoothing)
 
     def imitation(self, scores: Tensor, taught: Tensor, temperature: float) -> Tensor:
         student, teacher = ((logits / temperature).log_softmax(1) for logits in (scores, taught))
