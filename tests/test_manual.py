@@ -47,8 +47,8 @@ def test_a_pages_blocks_run(page):
 
 @pytest.mark.parametrize("options", ["", "--sample --original"])
 def test_mnist_says_when_it_is_on_the_sample(options, run, monkeypatch):
-    titles, draw = [], qnets.plots.accuracy_curves
-    monkeypatch.setattr(qnets.plots, "accuracy_curves", lambda runs, title: titles.append(title) or draw(runs, title))
+    titles, save = [], qnets.plots.save
+    monkeypatch.setattr(qnets.plots, "save", lambda plot, path: titles.append(plot.get_suptitle()) or save(plot, path))
     printed, names = run(f"mnist.py --epochs 3 {options}")
     assert "MNIST sample" in printed
     assert "MNIST sample" in titles[0]

@@ -19,6 +19,12 @@ from qnets import Binarize, PolynomialSTE, QuantConv, QuantDense, Scaled, Sign, 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 
 
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """Earlier tests' models would count towards the limit on compiling one function."""
+    torch.compiler.reset()
+
+
 def network():
     """A pooled stem, products on bits with and without a rule, one that turns out to be on floats, and a dense one."""
     return nn.Sequential(
