@@ -86,12 +86,16 @@ def known_features(model: Any) -> Any:
     return noted(model, "features")
 
 
+def notes(model: nn.Module) -> dict[str, Any]:
+    carried = getattr(_carrier(model), _CARRIED, {})
+    is_its_own = carried and carried["shapes"] == _shapes(model)
+    return carried if is_its_own else getattr(model, _NOTE, {})
+
+
 def noted(model: Any, name: str) -> Any:
     """What `train_model` noted on a torch model, or a packed model's graph keeps; else None."""
     if isinstance(model, nn.Module):
-        carried = getattr(_carrier(model), _CARRIED, {})
-        is_its_own = carried and carried["shapes"] == _shapes(model)
-        return (carried if is_its_own else getattr(model, _NOTE, {})).get(name)
+        return notes(model).get(name)
     return getattr(getattr(model, "graph", None), name, None) or None
 
 

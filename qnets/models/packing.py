@@ -18,6 +18,7 @@ from qnets.layers.base import quantized_layers
 from qnets.layers.in_place import InPlaceWeight, QuantizedInPlace, quantized_class
 from qnets.layers.inspection import check_module, copied, evaluating
 from qnets.layers.packed import PackedWeight
+from qnets.layers.targets import carry_notes, note_training, notes
 from qnets.levels import is_whole
 from qnets.models.kinds import ENDINGS
 from qnets.ops.choice import has_stock
@@ -34,7 +35,7 @@ def pack(model: nn.Module) -> nn.Module:
     model = copied(model).eval()
     if not (layers := quantized_layers(model)):
         raise ValueError("the model has no quantized weights to pack; convert it with qnets.quantize(model) first")
-    has_steps = _has_steps(model)
+    has_steps, facts = _has_steps(model), notes(model)
     for name, layer in layers.items():
         if not isinstance(layer.weight_quantizer, PackedWeight):
             try:
@@ -45,6 +46,7 @@ def pack(model: nn.Module) -> nn.Module:
     for module in model.modules():
         if isinstance(module, QuantizedInPlace):
             _finish_in_place(module)
+    note_training(model, **facts)  # anew, since a note holds for the parameters that the model had
     return model.eval().requires_grad_(False)
 
 
@@ -76,6 +78,7 @@ def hold_bits(module: Any, name: str, bits: PackedWeight, like: Tensor) -> None:
     module.weight_lims = None
     if isinstance(module, QuantLayer):
         module.weight_sparsifier = None
+        carry_notes(module)
 
 
 def _pack_layer(layer: QuantLayer | InPlaceWeight, has_steps: bool) -> None:

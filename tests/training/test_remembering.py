@@ -80,3 +80,11 @@ def test_a_checkpoint_of_format_1_does_not_resume_on_another_split(tiny, blobs, 
     assert qnets.train_model(tiny, doubled.split(0.5, by_class=False)[0], epochs=3, checkpoint=path).epochs == 3
     order = torch.randperm(60, generator=torch.Generator().manual_seed(4))
     assert torch.equal(Batches(X, Y).split(seed=4, by_class=False)[1].x, X[order[:12]])
+
+
+def test_pack_keeps_the_task_through_state_dicts():
+    qnets.train_model(model := net(3), Batches(X, 3 * X), epochs=1, device="cpu")
+    (rebuilt := net(3)).load_state_dict(model.state_dict())
+    (reloaded := qnets.pack(net(3))).load_state_dict(qnets.pack(model).state_dict())
+    for packed in (qnets.pack(rebuilt), reloaded):
+        torch.testing.assert_close(qnets.predict(packed, X), qnets.predict(model, X))
